@@ -44,57 +44,59 @@ class Payload(NamedTuple):
     """A block on its way into the pool."""
 
     num_bytes: int
-    checksum: int
-    fill: Callable[[Bytes], None]  # Writes the verified bytes to a slot, or raises BadFileError.
+    fill: Callable[[Bytes], int]  # Writes verified bytes to a slot and returns their checksum, or raises BadFileError.
 
 
 class BadFileError(Exception):
     """Not an OSError, which the pool would take for a fault of its own."""
 
 
-def _checksum(name: Name, payload: Bytes) -> int:
-    return xxhash.xxh3_64_intdigest(payload.data, xxhash.xxh3_64_intdigest(_key_of(name)))
-
-
-def _key_of(name: Name) -> bytes:
-    return _KEY.pack(b"MCKVBLCK", FORMAT_VERSION, len(name.block_hash), *name)
+def _verified(name: Name, header: Buffer, payload: Bytes, trailer: Buffer) -> int | None:
+    """Return the checksum if these are the parts of the named block."""
+    key = _KEY.pack(b"MCKVBLCK", FORMAT_VERSION, len(name.block_hash), *name)
+    if _HEADER.unpack(header)[:2] != (key, len(payload)):
+        return None
+    checksum = xxhash.xxh3_64_intdigest(payload.data, xxhash.xxh3_64_intdigest(key))
+    return checksum if checksum == _TRAILER.unpack_from(trailer)[0] else None
 
 
 def unpack(name: Name, stored: Buffer) -> Payload | None:
     """Return the payload if these bytes are the named block, whole and intact."""
     data = np.frombuffer(stored, np.uint8)
+    if len(data) < _HEADER.size + _TRAILER.size:
+        return None
     payload = data[_HEADER.size : -_TRAILER.size]
-    if len(data) < _HEADER.size + _TRAILER.size or _HEADER.unpack_from(data.data)[:2] != (_key_of(name), len(payload)):
+    if (checksum := _verified(name, data.data[: _HEADER.size], payload, data.data[-_TRAILER.size :])) is None:
         return None
-    checksum, _ = _TRAILER.unpack_from(data.data, len(data) - _TRAILER.size)
-    if checksum != _checksum(name, payload):
-        return None
-    return Payload(len(payload), checksum, lambda to: np.copyto(to, payload))
+
+    def fill(to: Bytes) -> int:
+        np.copyto(to, payload)
+        return checksum
+
+    return Payload(len(payload), fill)
 
 
-def open_file(name: Name, path: str, files: contextlib.ExitStack) -> Payload:
-    """A payload that is read straight into its slot, and verified there. Raise BadFileError for any fault."""
+def read_file(name: Name, path: str, to: Bytes) -> int:
+    """Read a payload straight into its slot, verify it there and return its checksum. Any fault is a BadFileError."""
+    header, trailer = bytearray(_HEADER.size), bytearray(_TRAILER.size + 1)  # One more shows a file that is too long.
     try:
-        files.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
-        key, num_bytes, _ = _HEADER.unpack(os.pread(descriptor, _HEADER.size, 0))
-        if key != _key_of(name) or num_bytes > segment.MAX_BLOCK_BYTES:
-            raise BadFileError
-        # Asking for one more byte shows a file that is too long.
-        checksum, _ = _TRAILER.unpack(os.pread(descriptor, _TRAILER.size + 1, _HEADER.size + num_bytes))
-    except (OSError, struct.error):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            num_bytes = os.readv(descriptor, [header, to.data, trailer])
+        finally:
+            os.close(descriptor)
+    except OSError:
         raise BadFileError from None
-
-    def fill(to: Bytes) -> None:
-        with contextlib.suppress(OSError):
-            if os.preadv(descriptor, [to.data], _HEADER.size) == num_bytes and _checksum(name, to) == checksum:
-                return
+    if (
+        num_bytes != _HEADER.size + len(to) + _TRAILER.size
+        or (checksum := _verified(name, header, to, trailer)) is None
+    ):
         raise BadFileError
-
-    return Payload(num_bytes, checksum, fill)
+    return checksum
 
 
 @contextlib.contextmanager
-def lend(store: Store, name: Name) -> Iterator[memoryview | None]:
+def lend(store: Store, name: Name, *, verify: bool = True) -> Iterator[memoryview | None]:
     """Yield a block of the pool in its stored form, which is the start of its segment. None if it is not intact."""
     with contextlib.ExitStack() as held:
         stored = None
@@ -102,7 +104,7 @@ def lend(store: Store, name: Name) -> Iterator[memoryview | None]:
             if slots:
                 file = held.enter_context(transfer.hold(slots, *name))
                 memory = kept_mapping(file)
-                payload = segment.payload_of(memory, segment.key_of(*name), verify=True)
+                payload = segment.payload_of(memory, segment.key_of(*name), verify=verify)
                 if payload is None:
                     store.report(transfer.discard(slots, *name, file))
                 else:
@@ -112,5 +114,9 @@ def lend(store: Store, name: Name) -> Iterator[memoryview | None]:
 
 def land(store: Store, namespace: bytes, hashes: Sequence[bytes], payloads: Sequence[Payload], stamps: Stamps) -> int:
     """Write payloads to the pool, and return how many of the leading ones found room."""
-    run = transfer.Run(namespace, hashes, [each.num_bytes for each in payloads], [each.checksum for each in payloads])
-    return store.write(run, lambda index, to: payloads[index].fill(to), stamps).num_blocks
+    run = transfer.Run(namespace, hashes, [each.num_bytes for each in payloads], checksums := [0] * len(payloads))
+
+    def fill(index: int, to: Bytes) -> None:
+        checksums[index] = payloads[index].fill(to)
+
+    return store.write(run, fill, stamps).num_blocks

@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 ABSENT, UNKNOWN, IN_TIER, IN_POOL = range(4)
 MAX_KEYS_PER_QUESTION = 256
-IN_PLACE_BYTES = 64 << 20  # Of one batch. No buffer holds it, so it can be large.
+IN_PLACE_BYTES = 128 << 20  # Of one batch. No buffer holds it, so it can be large.
 LOOKUP_SHARE = 0.4  # Of the time. After that a shorter hit is better than none.
 
 
@@ -49,6 +49,7 @@ class GroupState:
         self.group, self.layouts, self._hashes = group, layouts, hashes
         self.num_blocks, self._num_held = len(hashes) // group.stride, start // group.stride
         self.states = [np.full((len(layout), self.num_blocks), UNKNOWN, np.int8) for layout in layouts]
+        self._rows = [list(zip(*pair, strict=True)) for pair in zip(layouts, self.states, strict=True)]
 
     def by_layout(self) -> NDArray[np.int8]:
         """A layout has a block no more than its worst part does."""
@@ -56,10 +57,13 @@ class GroupState:
         states[0, : self._num_held] = IN_POOL
         return states
 
-    def parts(self, layout: int, block: int, state: int) -> list[Part]:
+    def _parts(self, layout: int, block: int, state: int) -> list[Part]:
         position = (block + 1) * self.group.stride - 1
-        rows = zip(self.layouts[layout], self.states[layout], strict=True)
-        return [Part(position, Name(at, self._hashes[position]), row, block) for at, row in rows if row[block] == state]
+        return [
+            Part(position, Name(namespace, self._hashes[position]), row, block)
+            for namespace, row in self._rows[layout]
+            if row.item(block) == state
+        ]
 
     def questions(self, end: int, count: int) -> list[Part]:
         states, needed = self.by_layout(), self.group.needed(end)
@@ -70,10 +74,11 @@ class GroupState:
         found = (states >= IN_TIER)[:, self._num_held :].sum(axis=1)
         likely = int(found.argmax()) if found.any() else -1
         parts: list[Part] = []
-        for block in (unknown[:count] if self.group.window is None else unknown[::-1][:count]).tolist():
-            layouts = np.flatnonzero(states[:, block] == UNKNOWN).tolist()
+        asked = unknown[:count] if self.group.window is None else unknown[::-1][:count]
+        for block, column in zip(asked.tolist(), states[:, asked].T.tolist(), strict=True):
+            layouts = [layout for layout, state in enumerate(column) if state == UNKNOWN]
             for layout in [likely] if likely in layouts else layouts:
-                parts += self.parts(layout, block, UNKNOWN)
+                parts += self._parts(layout, block, UNKNOWN)
             if len(parts) >= MAX_KEYS_PER_QUESTION:
                 break
         return parts
@@ -83,7 +88,7 @@ class GroupState:
         layouts = self.by_layout().argmax(axis=0).tolist()
         first = 0 if state == IN_POOL else self._num_held
         needed = (block for block in self.group.needed(end) if block >= first)
-        return [part for block in needed for part in self.parts(layouts[block], block, state)]
+        return [part for block in needed for part in self._parts(layouts[block], block, state)]
 
     def stop_asking(self) -> None:
         for states in self.states:
@@ -202,7 +207,7 @@ class Fetch:
         try:
             while self.deadline and (waiting or loading):
                 while waiting and len(loading) < (lane := self._sources[waiting[0].name]).num_batches_ahead:
-                    if self._may_read_in_place and lane.reads_in_place:
+                    if self._may_read_in_place and lane.reads_in_place(waiting[0].name):
                         break
                     lane, batch = self._take_batch(waiting, lane.batch_bytes)
                     loading.append((lane, batch, lane.load([part.name for part in batch])))

@@ -5,21 +5,20 @@ import os
 import shutil
 import stat
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from ..pool.directory import BLOCK_NAME, File
-from ..pool.threads import MIN_ITEM_BYTES
 from ..settings import Share, TierUrl, format_size, parse_size
 from .base import Buffer, Context, Tier, TierError
 from .blocks import PREFIX
 
 DEFAULT_CAPACITY = "10%"
 EVICT_TO = 0.9  # Of the capacity. Evicting lists the whole folder, so it makes room for many writes.
-NUM_WRITERS = 4
+MAX_WRITERS = 4  # Threads of one mover.
 LOCK_SECONDS = 30.0
 STALE_DRAFT_SECONDS = 600
 MAX_FILE_BYTES = 1 << 33
@@ -49,6 +48,7 @@ class FolderTier(Tier):
         self._drafts = os.path.join(self._root, "drafts")
         self._file_mode, self._folder_mode = (0o600, 0o700) if context.group is None else (0o660, 0o2770)
         self._has_counted = False
+        self._large_step = threading.Lock()
 
     def connect(self) -> None:
         if self.context.may_create:
@@ -81,12 +81,13 @@ class FolderTier(Tier):
         capacity = self._capacity
         if isinstance(capacity, Share):
             capacity = int(capacity.fraction * shutil.disk_usage(self._root).total)
-        waiting = list(blocks)
+        # Drafts cannot be evicted, so this process's threads keep theirs few, to leave room for other writers'.
+        waiting, share = list(blocks), capacity * (1 - EVICT_TO) / MAX_WRITERS
         while waiting:
-            # Small steps leave room for other writers' drafts, which cannot be evicted.
             totals = np.cumsum([_charge(len(blocks[key])) for key in waiting])
-            count = max(1, int((totals <= capacity * (1 - EVICT_TO)).sum()))
-            self._write({key: blocks[key] for key in waiting[:count]}, capacity)
+            count = max(1, int((totals <= share).sum()))
+            with self._large_step if totals[0] > share else contextlib.nullcontext():
+                self._write({key: blocks[key] for key in waiting[:count]}, capacity)
             del waiting[:count]
 
     def remove(self, keys: Sequence[str]) -> None:
@@ -154,19 +155,9 @@ class FolderTier(Tier):
                     cleanup.callback(_unlink, path)
                     file.truncate(len(block))  # So that another writer's count includes it.
                     drafts.append((key, path, file))
-
-            def fill(index: int) -> None:
-                key, _, file = drafts[index]
+            for key, path, file in drafts:
                 file.write(blocks[key])
                 file.close()
-
-            # On threads of its own: a mount that hangs must not take those that copy into the pool.
-            if sum(map(len, blocks.values())) >= len(blocks) * MIN_ITEM_BYTES:
-                with ThreadPoolExecutor(NUM_WRITERS) as threads:
-                    list(threads.map(fill, range(len(drafts))))
-            else:
-                list(map(fill, range(len(drafts))))
-            for key, path, _ in drafts:
                 self._make_folder(os.path.dirname(self.path_of(key)))
                 os.replace(path, self.path_of(key))
 

@@ -1,11 +1,13 @@
 """One tier inside the child: its breaker, its threads and its queue of blocks to write."""
 
 import contextlib
+import functools
 import itertools
+import os
 import threading
 import time
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -15,13 +17,14 @@ from ..pool.store import Store
 from . import blocks
 from .base import TOO_SLOW, RefusedError, Tier, TierError, describe
 from .blocks import BadFileError, Name, Payload
-from .folder import FolderTier
+from .folder import MAX_WRITERS, FolderTier
 from .link import MAX_QUEUED_BLOCKS, Counts
 from .mooncake import MooncakeTier
 
 T = TypeVar("T")
 
 NUM_ASKERS, NUM_READERS = 8, 4  # Apart, so that a miss does not queue behind another request's hit.
+WRITE_BYTES = 32 << 20  # Of the pool, that the writers keep from eviction at a time.
 CONNECT_SECONDS = 10.0
 MIN_RETRY_SECONDS, MAX_RETRY_SECONDS = 0.5, 10.0
 MIN_IN_PLACE_BYTES = 512 << 10  # Smaller files gain more from being read ahead on several threads.
@@ -42,9 +45,13 @@ class Lane:
             # Its loads take turns, so few large ones are faster. Its buffer holds 3 for each of 8 fetches, and writes.
             self.batch_bytes, self.num_batches_ahead = min(tier.buffer_bytes // 28, 4 * blocks.BATCH_BYTES), 2
         self._store, self._counts, self._on_change = store, counts, on_change
+        self._payload_bytes: dict[bytes, int] = {}  # By namespace, since a slot is claimed before its file is opened.
         self._faults = FaultLog()
         self._changed = threading.Condition()
         self._askers, self._readers = ThreadPoolExecutor(NUM_ASKERS), ThreadPoolExecutor(NUM_READERS)
+        # The other tiers' clients spread one call over their own threads.
+        self._num_writers = min(MAX_WRITERS, len(os.sched_getaffinity(0))) if isinstance(tier, FolderTier) else 1
+        self._writers = ThreadPoolExecutor(self._num_writers)
         self._calls: dict[int, float] = {}  # By thread, the time at which its call is overdue.
         self._queue: deque[Name] = deque()
         self._is_writing = False
@@ -75,9 +82,8 @@ class Lane:
         """The result has each block's verified payload, or None."""
         return self._readers.submit(self._load, names)
 
-    @property
-    def reads_in_place(self) -> bool:
-        return isinstance(self.tier, FolderTier) and self.block_bytes >= MIN_IN_PLACE_BYTES
+    def reads_in_place(self, name: Name) -> bool:
+        return isinstance(self.tier, FolderTier) and self._payload_bytes.get(name.namespace, 0) >= MIN_IN_PLACE_BYTES
 
     def read_in_place(self, names: Sequence[Name], land: Callable[[Sequence[Payload]], bool]) -> Future[bool | None]:
         """Give `land` payloads that go from their files to their slots, which saves a copy. The result is its result.
@@ -159,10 +165,13 @@ class Lane:
             return None
         found = {name: stored for name, stored in zip(names, loaded, strict=True) if stored is not None}
         payloads = {name: blocks.unpack(name, stored) for name, stored in found.items()}
+        self._payload_bytes |= {name.namespace: payload.num_bytes for name, payload in payloads.items() if payload}
         if damaged := [name.key for name, payload in payloads.items() if payload is None]:
             self.count(damaged_blocks=len(damaged))
             self.warn(
-                "damaged", "returned a damaged block, which counts as a miss. If this repeats, check its storage."
+                "damaged",
+                "returned a damaged block, which counts as a miss. If this repeats, check its storage, "
+                "and run `mooncake-conn check` on the hosts that write to it.",
             )
             self._forget_seen()
             if self.tier.is_writable:
@@ -176,16 +185,12 @@ class Lane:
         tier = self.tier
         assert isinstance(tier, FolderTier)
 
-        def open_watched(name: Name) -> Payload:
-            payload = self._watched(lambda: blocks.open_file(name, tier.path_of(name.key), files), tier.url.timeout)
+        def read(name: Name, to: Bytes) -> int:
+            return self._watched(lambda: blocks.read_file(name, tier.path_of(name.key), to), tier.url.timeout)
 
-            def fill(to: Bytes) -> None:
-                self._watched(lambda: payload.fill(to), tier.url.timeout)
-
-            return payload._replace(fill=fill)
-
-        with contextlib.suppress(BadFileError), contextlib.ExitStack() as files:
-            return land([open_watched(name) for name in names]) if self.is_live else None
+        payloads = [Payload(self._payload_bytes[name.namespace], functools.partial(read, name)) for name in names]
+        with contextlib.suppress(BadFileError):
+            return land(payloads) if self.is_live else None
         return True
 
     def _forget_seen(self) -> None:
@@ -252,23 +257,32 @@ class Lane:
             self._on_change()
 
     def _write(self, names: deque[Name]) -> None:
+        began = time.monotonic()
+        # On threads of its own: a mount that hangs must not take those that copy into the pool.
+        writers = [self._writers.submit(self._write_batches, names) for _ in range(self._num_writers)]
+        if failures := [failure for writer in writers if (failure := writer.result())]:
+            self._explain_failed_write(*failures[0], began)
+
+    def _write_batches(self, names: deque[Name]) -> tuple[Exception, Name] | None:
+        """Take from `names`, as other threads do. A failure drops the rest, and is returned with a block of it."""
         while names:
             with contextlib.ExitStack() as held:
                 batch: dict[Name, memoryview] = {}
-                num_bytes, began = 0, time.monotonic()
-                while names and num_bytes < 4 * blocks.BATCH_BYTES:
-                    name = names.popleft()
-                    if (stored := held.enter_context(blocks.lend(self._store, name))) is None:
+                num_bytes = 0
+                for name in _taken_from(names):
+                    # Its checksum goes with it, and a reader deletes a damaged block, so one check is enough.
+                    if (stored := held.enter_context(blocks.lend(self._store, name, verify=False))) is None:
                         self.count(dropped_blocks=1)
-                    else:
-                        batch[name], num_bytes = stored, num_bytes + len(stored)
+                        continue
+                    batch[name], num_bytes = stored, num_bytes + len(stored)
+                    if num_bytes >= WRITE_BYTES // self._num_writers:
+                        break
                 try:
                     if batch:
                         self.tier.save({name.key: stored for name, stored in batch.items()})
                 except Exception as error:
-                    held.close()
-                    self.count(errors=1, dropped_blocks=len(batch) + len(names))
-                    return self._explain_failed_write(error, next(iter(batch)), began)
+                    self.count(errors=1, dropped_blocks=len(batch) + len(list(_taken_from(names))))
+                    return error, next(iter(batch))
             self.note_seen(batch)
             self.count(written_blocks=len(batch), written_bytes=num_bytes)
         return None
@@ -280,3 +294,9 @@ class Lane:
             self.warn("write", f"cannot be written, so new blocks stay on this host only: {describe(error)}.")
             self._on_change()
             time.sleep(MIN_RETRY_SECONDS)
+
+
+def _taken_from(shared: deque[T]) -> Iterator[T]:
+    with contextlib.suppress(IndexError):
+        while True:
+            yield shared.popleft()

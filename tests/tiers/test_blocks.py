@@ -54,8 +54,8 @@ def test_no_changed_bit_cut_or_other_name_gives_another_payload(tmp_path, way):
         if way == "buffer":
             return (payload := blocks.unpack(name, stored)) and filled(payload)
         (tmp_path / "block").write_bytes(stored)
-        with contextlib.suppress(blocks.BadFileError), contextlib.ExitStack() as files:
-            return filled(blocks.open_file(name, str(tmp_path / "block"), files))
+        with contextlib.suppress(blocks.BadFileError):
+            return filled(blocks.Payload(len(PAYLOADS[0]), lambda to: blocks.read_file(name, tmp_path / "block", to)))
         return None
 
     stored = STORED.read_bytes()

@@ -151,3 +151,19 @@ def test_clear_says_that_a_peer_is_read_only(make_route):
 def test_an_unknown_option_is_refused(make_route, kind):
     with pytest.raises(SettingError, match="no option 'timeuot'; the nearest valid choice is 'timeout'"):
         make_tier(parse_tier(make_route(kind).url + "&timeuot=1"), Context())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_block_that_was_damaged_in_the_writers_pool_is_a_miss(make_route, start_host, kind):
+    route, hashes = make_route(kind), chain("a", 4)
+    writer = start_host(inside=route.near, **route.writer)
+    writer.put(hashes)
+    with open(writer.store.directory.path_of(keys_of(hashes)[2]), "r+b") as segment:
+        segment.seek(999)
+        segment.write(bytes(8))
+    if kind != "peer":
+        writer.mover.offer(NAMESPACE, hashes)
+        writer.wait_for_count("written_blocks", 4)
+    reader = start_host(inside=route.far, verify=False, **route.reader).wait_for_tiers()
+    assert reader.fetch(hashes) in ([0, 1], [0, 1, 3])
+    assert reader.count("damaged_blocks") == (kind != "peer")  # Nobody else could delete a peer's, so it checks them.

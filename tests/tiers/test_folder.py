@@ -209,3 +209,21 @@ def test_a_full_disk_warns_once_and_is_still_read(tmp_path, start_host, caplog):
         assert writer.count("outages") == 0 and not list(tmp_path.glob("mckv1/drafts/*"))
     finally:
         subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+def test_a_namespace_whose_blocks_change_size_still_hits(tmp_path, start_host):
+    url, sizes = f"file://{tmp_path}?timeout=60", (MIN_IN_PLACE_BYTES + 8, MIN_IN_PLACE_BYTES, MIN_IN_PLACE_BYTES + 16)
+    writer, reader = start_host(url), start_host(url)
+    for number, size in enumerate(sizes, 1):
+        writer.block_bytes = reader.block_bytes = size
+        writer.save(chain(size, 8))
+        writer.wait_for_count("written_blocks", 8 * number)
+        assert reader.fetch(chain(size, 8)) == [*range(8)]
+    assert (reader.count("fetched_blocks"), reader.count("damaged_blocks")) == (24, 0)
+
+
+def test_a_movers_threads_do_not_fill_a_small_folder_with_drafts(tmp_path, start_host):
+    host = start_host(f"file://{tmp_path}?capacity=3MiB&timeout=60", block_bytes=2 << 20)
+    host.save(chain("a", 24))
+    wait_until(lambda: host.count("written_blocks") + host.count("dropped_blocks") == 24)
+    assert host.count("dropped_blocks") == 0 and stored_bytes(tmp_path) <= 3 << 20
