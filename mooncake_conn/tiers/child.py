@@ -73,10 +73,11 @@ class Child:
             case ["offer", namespace, hashes]:
                 for lane in self._lanes:
                     lane.offer(Name(namespace, block_hash) for block_hash in hashes)
-            case ["fetch", number, deadline, hashes, start, groups]:
+            case ["fetch", number, deadline, hashes, start, groups, may_write]:
                 groups = [(Group(stride, window), layouts) for stride, window, layouts in groups]
                 self._fetches[number] = Fetch(self._store, self._lanes, deadline, hashes, start, groups)
-                self._fetchers.submit(self._fetch, number, self._turns[hash(hashes[start]) % len(self._turns)])
+                turn = self._turns[hash(hashes[start]) % len(self._turns)]
+                self._fetchers.submit(self._fetch, number, turn, may_write=may_write)
             case ["cancel", number] if fetch := self._fetches.get(number):
                 fetch.cancel()
 
@@ -95,7 +96,7 @@ class Child:
                 listener = Listener(address, self._store, self._context, self._counts)
                 threading.Thread(target=listener.run, daemon=True).start()
 
-    def _fetch(self, number: int, turn: threading.Lock) -> None:
+    def _fetch(self, number: int, turn: threading.Lock, *, may_write: bool) -> None:
         fetch = self._fetches[number]
         try:
             # Requests with one prefix take turns, so that it is copied once. One that is late counts its timeout.
@@ -107,7 +108,8 @@ class Child:
                     turn.release()
                 del self._fetches[number]
                 self._report(number)
-            fetch.write_back()
+            if may_write:
+                fetch.write_back()
         except Exception as error:
             self._store.faults.warn("fetch", f"A fetch from the tiers failed, and counts as a miss: {describe(error)}.")
 

@@ -36,6 +36,7 @@ class Want:
     limit: int  # The longest hit that it can use.
     # Each group's layouts, ours first. A layout lists the namespaces that must all hold a block.
     groups: Sequence[tuple[Group, Sequence[Sequence[bytes]]]]
+    may_write: bool = True  # Whether the tiers then get the blocks of this prefix that they lack.
 
 
 class Ticket(NamedTuple):
@@ -99,7 +100,7 @@ class Mover:
             ticket = Ticket(next(self._numbers), now + self._wait_seconds)
             self._pending.add(ticket.number)
             groups = [(group.stride, group.window, layouts) for group, layouts in want.groups]
-            self._post("fetch", *ticket, list(want.hashes[:limit]), want.start, groups)
+            self._post("fetch", *ticket, list(want.hashes[:limit]), want.start, groups, want.may_write)
         return ticket
 
     def is_pending(self, ticket: Ticket) -> bool:

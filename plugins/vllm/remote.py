@@ -27,14 +27,15 @@ class Remote:
         if self._mover:
             self._mover.set_identity(facts)
 
-    def fetch(self, tracked: Tracked, catalog: Catalog, start: int, limit: int) -> bool:
+    def fetch(self, tracked: Tracked, catalog: Catalog, start: int, limit: int, *, may_write: bool) -> bool:
         """Ask the tiers, once, for what the pool lacks. Return whether to wait for them."""
         if self._mover and not tracked.has_fetched:
             groups = [
                 (parts.group, [catalog.namespaces(tracked.base, index, shards) for shards in parts.splits])
                 for index, parts in enumerate(catalog.parts)
             ]
-            tracked.has_fetched, tracked.ticket = True, self._mover.fetch(Want(tracked.names(), start, limit, groups))
+            want = Want(tracked.names(), start, limit, groups, may_write)
+            tracked.has_fetched, tracked.ticket = True, self._mover.fetch(want)
         return tracked.ticket is not None
 
     def is_fetching(self, tracked: Tracked) -> bool:

@@ -87,7 +87,8 @@ class SchedulerSide:
         with self._store.attempt() as slots:
             if slots and limit > start:
                 end = max(start, catalog.longest_hit(slots.table, tracked, start, limit))
-        if end < limit and self._remote.fetch(tracked, catalog, start, limit):
+        may_write = self._config.kv_transfer_config.is_kv_producer
+        if end < limit and self._remote.fetch(tracked, catalog, start, limit, may_write=may_write):
             return None
         return (end - start) * size
 
