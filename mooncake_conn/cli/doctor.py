@@ -14,7 +14,7 @@ from ..pool.directory import Directory, UntrustedFileError
 from ..settings import Settings, TierUrl
 from .host import Finding, Level, check_memory, check_permissions, check_remove_ipc
 from .output import MAX_TEXT, conclude, console, counted, say
-from .survey import Model, attached, chosen_pools, explain_no_pool, read_models, require_folder
+from .survey import Model, attached, chosen_pools, explain_no_pool, pool_exists, read_models, require_folder
 from .tiers import check_tiers, given_tiers
 
 MARGIN = len("problem  ")
@@ -58,6 +58,8 @@ def doctor(options: Namespace, settings: Settings) -> int:
 
 def _examine(settings: Settings, tiers: Sequence[TierUrl], *, is_named: bool) -> Iterator[Finding]:
     pools, folder = chosen_pools(settings, is_named=is_named), Directory(settings).path
+    if tiers and is_named and not pool_exists(settings):
+        pools = []  # A tier can be tried before the first engine starts.
     parties, growth_bytes = [], 0
     for each in pools:
         try:

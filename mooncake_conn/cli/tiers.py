@@ -43,12 +43,13 @@ def check_tiers(settings: Settings, models: Sequence[Model], given: Sequence[Tie
     probes |= {(url, b""): (f"Tier {url}", None) for url in given}
     with ThreadPoolExecutor(NUM_PROBES) as threads:
         results = threads.map(lambda key: admin.probe(key[0], settings, probes[key][1]), probes)
-        for (name, _), result in zip(probes.values(), results, strict=True):
+        for ((url, _), (name, _)), result in zip(probes.items(), results, strict=True):
             if result.is_ok:
                 yield Finding("ok", "tiers", f"{name} answers.")
             else:
                 fix = "If the engines do reach it, run this command with their environment and on their network."
-                yield Finding("problem", "tiers", f"{name} cannot be used: {result.message}.", fix)
+                text = f"{name} cannot be used: {result.message}."
+                yield Finding("problem", "tiers", text, "" if result.is_url_wrong and url in given else fix)
 
 
 def announce_clearing(urls: Iterable[TierUrl], model: Model | None) -> list[TierUrl]:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from ..errors import SettingError
 from ..settings import Settings, TierUrl
 from .base import Context, describe, find_kind, make_tier
 from .link import join_parent, start_child
@@ -16,6 +17,7 @@ class Result(NamedTuple):
     is_ok: bool
     message: str = ""  # Why not. One line, with no secrets.
     num_blocks: int = 0  # Deleted by `clear`.
+    is_url_wrong: bool = False  # Nothing was contacted.
 
 
 def probe(url: TierUrl, settings: Settings, facts: Mapping[str, object] | None = None, timeout: float = 15.0) -> Result:
@@ -62,7 +64,8 @@ def main() -> None:
         result = _perform(settings, *link.receive())
     except Exception as error:
         refusal = f"The mooncake-conn tier {settings.tiers[0].label} cannot be used: "  # The caller names the tier.
-        result = Result(False, describe(error).removeprefix(refusal) or type(error).__name__)
+        message = describe(error).removeprefix(refusal) or type(error).__name__
+        result = Result(False, message, is_url_wrong=isinstance(error, SettingError))
     link.send(*result)
     os._exit(0)
 

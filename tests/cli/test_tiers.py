@@ -80,6 +80,16 @@ def test_clear_shows_the_tiers_and_leaves_them_unless_asked_and_confirmed(cli, p
     assert num_stored(folder) == 0
 
 
+def test_doctor_probes_a_tier_before_its_pool_exists(cli, folder):
+    assert probed(cli, "--pool", "new", "--tier", folder, status=0) == [("ok", f"Tier {folder} answers.")]
+
+
+def test_doctor_blames_the_network_only_for_a_url_that_could_work(cli, tmp_path):
+    findings = cli.json("doctor", "--tier", f"{tmp_path}?capcity=1G", "--tier", tmp_path / "typo", status=1)["findings"]
+    misspelt, missing = (each for each in findings if each["check"] == "tiers")
+    assert "'capacity'" in misspelt["text"] and not misspelt["fix"] and "their network" in missing["fix"]
+
+
 def test_doctor_passes_a_folder_that_no_engine_has_used_yet(cli, tmp_path):
     assert [level for level, _ in probed(cli, "--tier", tmp_path, status=0)] == ["ok"]
     assert not any(tmp_path.iterdir())
