@@ -17,7 +17,7 @@ GAUGE_SECONDS = 1.0
 
 _FAULTS = ("damaged", "untrusted", "adapter", "off", "error")
 REASONS = {
-    "failed_loads": ("missing", "busy", *_FAULTS),
+    "failed_loads": ("missing", "busy", "unplanned", *_FAULTS),
     "skipped_saves": ("full", "staging", *_FAULTS[1:]),
     "unshared_requests": ("adapter", "media", "streaming"),
 }
