@@ -48,11 +48,6 @@ def encode_facts(facts: object) -> bytes:
     return encoded
 
 
-def model_digest(facts: object) -> bytes:
-    """The first half of every namespace digest of these facts."""
-    return namespace_digest(facts)[:MODEL_DIGEST_BYTES]
-
-
 def namespace_digest(facts: object, part: object = None) -> bytes:
     """Digest a model's facts, and the part of its KV that one rank holds, into 16 bytes."""
     return part_digest(hashlib.sha256(encode_facts(facts)).digest(), part)

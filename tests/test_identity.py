@@ -1,6 +1,6 @@
 import pytest
 
-from mooncake_conn.identity import MAX_FACTS_BYTES, SEED_FACT, differences, model_digest, namespace_digest
+from mooncake_conn.identity import MAX_FACTS_BYTES, SEED_FACT, differences, namespace_digest
 
 
 def test_the_order_of_facts_does_not_matter():
@@ -15,7 +15,7 @@ def test_facts_that_only_look_alike_are_different_namespaces():
 def test_the_parts_of_one_model_differ_and_start_with_its_digest():
     digests = {namespace_digest("model", part) for part in (None, {"heads": [0, 4]}, {"heads": [4, 8]})}
     assert len(digests) == 3
-    assert {digest[:8] for digest in digests} == {model_digest("model")} != {model_digest("other")}
+    assert {digest[:8] for digest in digests} == {namespace_digest("model")[:8]} != {namespace_digest("other")[:8]}
 
 
 def test_facts_that_cannot_be_stored_are_refused():
