@@ -125,6 +125,9 @@ class Victims:
         self._table = table
         self._queue: deque[tuple[int, int]] = deque()
 
+    def put_first(self, free_slot: int) -> None:
+        self._queue.appendleft((free_slot, 0))
+
     def candidates(self, tick: int) -> Iterator[tuple[int, int]]:
         """Yield slots with the stamp that each was chosen for, lowest first, and no such pair twice."""
         offered: set[tuple[int, int]] = set()

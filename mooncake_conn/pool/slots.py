@@ -128,19 +128,14 @@ class Slots:
 
     def publish(self, claim: Claim, name: str, key: Keys, stamp: int, tick: int) -> None:
         """Link a written slot under its block's name. If another process was first, the slot stays free."""
-        try:
-            self.directory.link(self.name_of(claim.slot), name)
-        except FileExistsError:
-            if self._is_taken(name, key):
-                return
-            self.directory.unlink(name)
-            try:
-                self.directory.link(self.name_of(claim.slot), name)
-            except FileExistsError:
-                return
         rows = self.table.rows
-        rows.stamp[claim.slot], rows.tick[claim.slot] = stamp, tick
-        rows.publish(claim.slot, key.item())
+        if self._link(claim, name, key):
+            rows.stamp[claim.slot], rows.tick[claim.slot] = stamp, tick
+            rows.publish(claim.slot, key.item())
+        else:
+            # Or two replicas that save one prompt would evict twice its size.
+            rows.unpublish(claim.slot)
+            self._victims.put_first(claim.slot)
 
     def forget(self, key: Keys) -> bool:
         """Unpublish the rows of a block that has lost its name. Return whether there were any."""
@@ -178,6 +173,19 @@ class Slots:
                 is_orphan = BLOCK_NAME.fullmatch(name) and status.st_nlink == 1
                 if is_orphan or SLOT_NAME.fullmatch(name) or DRAFT_NAME.fullmatch(name):
                     self.directory.unlink(name)
+
+    def _link(self, claim: Claim, name: str, key: Keys) -> bool:
+        try:
+            self.directory.link(self.name_of(claim.slot), name)
+        except FileExistsError:
+            if self._is_taken(name, key):
+                return False
+            self.directory.unlink(name)
+            try:
+                self.directory.link(self.name_of(claim.slot), name)
+            except FileExistsError:
+                return False
+        return True
 
     def _is_taken(self, name: str, key: Keys) -> bool:
         """Whether an existing name is a published block, or about to be, rather than a leftover."""

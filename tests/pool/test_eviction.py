@@ -1,9 +1,12 @@
+import contextlib
 import random
 
 import pytest
 
-from mooncake_conn.pool import slots
+from mooncake_conn.pool import slots, transfer
+from mooncake_conn.pool.eviction import Stamps
 from mooncake_conn.pool.table import Field
+from tests.tiers.hosts import NAMESPACE, BarePool
 
 from . import support
 from .support import FACTS, SIZE, chain, get, put, room_for
@@ -128,3 +131,17 @@ def test_no_block_outlives_an_earlier_one_of_its_chain(open_pool):
         hashes = generator.choice(chains)
         assert sum(present(pool, hashes)) == pool.namespace(FACTS).match(hashes)
     assert support.slots_of(pool).table.header[Field.EVICTIONS] > 50
+
+
+def test_a_writer_that_lost_the_race_for_a_block_uses_that_slot_for_its_next(monkeypatch):
+    """Two replicas often save one prompt at once."""
+    monkeypatch.setattr(transfer, "BATCH_BLOCKS", 1)
+    with contextlib.closing(BarePool(capacity="256KiB")) as pool:
+        hashes = [bytes([number]) * 32 for number in range(9)]
+
+        def lose_the_race(index, payload):
+            pool.put(hashes[: index + 1])
+
+        run = transfer.Run(NAMESPACE, hashes, [pool.block_bytes] * 9)
+        assert pool.store.write(run, lose_the_race, Stamps(1000, [1] * 9)).num_blocks == 9
+        assert len(pool.held(hashes)) == 9
