@@ -38,7 +38,8 @@ class Party(NamedTuple):
 
 
 def doctor(options: Namespace, settings: Settings) -> int:
-    require_folder(settings)
+    if not options.tier:
+        require_folder(settings)
     findings = list(_examine(settings, given_tiers(options.tier), is_named=bool(options.pool)))
     num_problems = sum(finding.level == "problem" for finding in findings)
     if options.json:

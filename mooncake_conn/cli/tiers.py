@@ -7,6 +7,7 @@ from typing import Any
 from ..pool.records import Record
 from ..settings import MAX_TIERS, Settings, TierUrl, parse_tier
 from ..tiers import admin
+from ..tiers.base import as_sentence
 from .host import Finding
 from .output import CommandError, counted, errors, warn
 from .survey import Model, typed
@@ -48,7 +49,7 @@ def check_tiers(settings: Settings, models: Sequence[Model], given: Sequence[Tie
                 yield Finding("ok", "tiers", f"{name} answers.")
             else:
                 fix = "If the engines do reach it, run this command with their environment and on their network."
-                text = f"{name} cannot be used: {result.message}."
+                text = as_sentence(f"{name} cannot be used: {result.message}")
                 yield Finding("problem", "tiers", text, "" if result.is_url_wrong and url in given else fix)
 
 
@@ -75,7 +76,7 @@ def clear_tiers(urls: Iterable[TierUrl], settings: Settings, model: Model | None
         result = admin.clear(url, settings, model.digest if model else b"")
         reports.append({"url": str(url), "blocks": result.num_blocks, "error": result.message or None})
         if not result.is_ok:
-            warn(f"Tier {url} was not cleared: {result.message}.")
+            warn(as_sentence(f"Tier {url} was not cleared: {result.message}"))
     return reports
 
 

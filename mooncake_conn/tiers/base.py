@@ -95,7 +95,8 @@ def make_tier(url: TierUrl, context: Context) -> Tier:
                 raise ValueError(f"it has no option {name!r}; {suggest(name, [*kind.options, 'timeout'])}")
         return kind(url, context)
     except (ValueError, ImportError) as error:
-        raise SettingError(f"The mooncake-conn tier {url.label} cannot be used: {printable(error, 500)}.") from None
+        cause = printable(error, 500)
+        raise SettingError(as_sentence(f"The mooncake-conn tier {url.label} cannot be used: {cause}")) from None
 
 
 def require_extra(extra: str, *modules: str) -> None:
@@ -108,3 +109,7 @@ def require_extra(extra: str, *modules: str) -> None:
 def describe(error: BaseException) -> str:
     text = str(error) if isinstance(error, OSError | SettingError) else f"{type(error).__name__}: {error}"
     return printable(text.strip().rstrip("."), 1200)
+
+
+def as_sentence(text: str) -> str:
+    return text if text.endswith("?") else f"{text}."

@@ -14,6 +14,7 @@ from ..pool.directory import block_name
 from ..pool.eviction import Stamps
 from ..pool.mapping import Bytes, kept_mapping
 from ..pool.store import Store
+from ..pool.transfer import Outcome, Run
 from .base import Buffer
 
 # Stored blocks outlive releases, so reading them does not depend on the pool's format of the day.
@@ -76,15 +77,19 @@ def unpack(name: Name, stored: Buffer) -> Payload | None:
     return Payload(len(payload), fill)
 
 
-def read_file(name: Name, path: str, to: Bytes) -> int:
+def open_file(path: str, files: contextlib.ExitStack) -> int:
+    try:
+        files.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
+    except OSError:
+        raise BadFileError from None
+    return descriptor
+
+
+def read_file(name: Name, descriptor: int, to: Bytes) -> int:
     """Read a payload straight into its slot, verify it there and return its checksum. Any fault is a BadFileError."""
     header, trailer = bytearray(_HEADER.size), bytearray(_TRAILER.size + 1)  # One more shows a file that is too long.
     try:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            num_bytes = os.readv(descriptor, [header, to.data, trailer])
-        finally:
-            os.close(descriptor)
+        num_bytes = os.preadv(descriptor, [header, to.data, trailer], 0)
     except OSError:
         raise BadFileError from None
     if (
@@ -112,11 +117,21 @@ def lend(store: Store, name: Name, *, verify: bool = True) -> Iterator[memoryvie
         yield stored
 
 
-def land(store: Store, namespace: bytes, hashes: Sequence[bytes], payloads: Sequence[Payload], stamps: Stamps) -> int:
-    """Write payloads to the pool, and return how many of the leading ones found room."""
-    run = transfer.Run(namespace, hashes, [each.num_bytes for each in payloads], checksums := [0] * len(payloads))
+def land(
+    store: Store, namespace: bytes, hashes: Sequence[bytes], payloads: Sequence[Payload], stamps: Stamps
+) -> tuple[Outcome, int]:
+    """Write payloads to the pool. Also return how many were copied, which those that it had were not."""
+    run = Run(namespace, hashes, [each.num_bytes for each in payloads], checksums := [0] * len(payloads))
 
     def fill(index: int, to: Bytes) -> None:
         checksums[index] = payloads[index].fill(to)
 
-    return store.write(run, fill, stamps).num_blocks
+    return store.write(run, fill, stamps), sum(map(bool, checksums))
+
+
+def most_held_bytes(store: Store) -> int:
+    """How much of the pool one call to a tier may keep locked, since the call may never return."""
+    with store.attempt() as slots:
+        if slots:
+            return slots.table.capacity // 8
+    return 0

@@ -63,7 +63,7 @@ class Child:
                     self._report()
         ends_at = time.monotonic() + DRAIN_SECONDS
         for lane in self._lanes:
-            lane.drain(ends_at - time.monotonic())
+            lane.outbox.drain(ends_at - time.monotonic())
         self._report()
 
     def _handle(self, message: Any) -> None:
@@ -72,7 +72,7 @@ class Child:
                 self._set_identity(facts and cbor2.loads(facts))
             case ["offer", namespace, hashes]:
                 for lane in self._lanes:
-                    lane.offer(Name(namespace, block_hash) for block_hash in hashes)
+                    lane.outbox.offer(Name(namespace, block_hash) for block_hash in hashes)
             case ["fetch", number, deadline, hashes, start, groups, may_write]:
                 groups = [(Group(stride, window), layouts) for stride, window, layouts in groups]
                 self._fetches[number] = Fetch(self._store, self._lanes, deadline, hashes, start, groups)
@@ -115,7 +115,7 @@ class Child:
 
     def _report(self, *finished: int) -> None:
         with self._report_lock, contextlib.suppress(OSError):
-            timeouts = [lane.tier.url.timeout for lane in self._lanes if lane.is_live or lane.is_starting]
+            timeouts = [lane.tier.url.timeout for lane in self._lanes if lane.is_wanted]
             live = [lane.label for lane in self._lanes if lane.is_live]
             counts = [(*key, increase) for key, increase in self._counts.take().items()]
             self._link.send("state", max(timeouts, default=0.0), live, counts, finished)

@@ -4,10 +4,11 @@ A block that nobody was asked about counts as present. Each round asks about som
 assumption, or copies them, so the hit only ever shrinks, and a plain miss costs one question.
 """
 
+import contextlib
 import itertools
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
 from typing import NamedTuple, TypeVar
 
@@ -15,10 +16,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..identity import MODEL_DIGEST_BYTES
+from ..pool.directory import TABLE_NAME
 from ..pool.eviction import Chain
 from ..pool.groups import Group, longest_prefix
 from ..pool.store import Store
-from . import blocks
+from . import blocks, turns
 from .blocks import Name, Payload
 from .lane import Lane
 
@@ -28,6 +30,7 @@ ABSENT, UNKNOWN, IN_TIER, IN_POOL = range(4)
 MAX_KEYS_PER_QUESTION = 256
 IN_PLACE_BYTES = 128 << 20  # Of one batch. No buffer holds it, so it can be large.
 LOOKUP_SHARE = 0.4  # Of the time. After that a shorter hit is better than none.
+TURN_POLL_SECONDS = 0.002
 
 
 class Part(NamedTuple):
@@ -107,7 +110,7 @@ class Fetch:
     ) -> None:
         self.deadline = deadline
         self._store, self._all_lanes, self._start = store, lanes, start
-        self._lanes = [lane for lane in lanes if lane.is_live or lane.is_starting]
+        self._lanes = [lane for lane in lanes if lane.is_wanted]
         self._chain = Chain(groups[0][1][0][0][:MODEL_DIGEST_BYTES])
         self._chain.follow(hashes)
         self._hashes = hashes[: len(self._chain.keys)]
@@ -117,6 +120,7 @@ class Fetch:
         self._asked_at: dict[Lane, float] = {}
         self._has_copied = False
         self._may_read_in_place = True
+        self._max_batch_bytes = 0
 
     def cancel(self) -> None:
         self.deadline = 0.0
@@ -133,8 +137,10 @@ class Fetch:
                     for each in self._groups:
                         if each.group.window is None:
                             each.stop_asking()
-            elif not self._copy(end):
-                break
+            else:
+                with self._turn(end):
+                    if not self._copy(end):
+                        break
 
     def write_back(self) -> None:
         """Offer the prefix that the pool has. A tier that lost a chain's head could never serve the rest of it."""
@@ -142,7 +148,7 @@ class Fetch:
             end = self._longest_hit(IN_POOL)
             names = [part.name for each in self._groups for part in each.chosen(end, IN_POOL)]
             for lane in lanes:
-                lane.offer(names, unless_seen=True)
+                lane.outbox.offer(names, unless_seen=True)
 
     def _longest_hit(self, least: int = UNKNOWN) -> int:
         present = [each.by_layout().max(axis=0) >= least for each in self._groups]
@@ -154,6 +160,18 @@ class Fetch:
             for layout, states in zip(each.layouts, each.states, strict=True):
                 for namespace, row in zip(layout, states, strict=True):
                     row[self._store.present([namespace], keys)] = IN_POOL
+
+    @contextlib.contextmanager
+    def _turn(self, end: int) -> Iterator[None]:
+        """Let another mover of this pool finish the same hit first. It may be stopped, so it gets half of the time."""
+        byte, began = turns.byte_of(self._chain.keys.item(end - 1)), time.monotonic()
+        with contextlib.ExitStack() as held:
+            with self._store.attempt() as slots:
+                table = slots and held.enter_context(slots.directory.open(TABLE_NAME))
+                while table and not turns.try_take(table, byte) and 2 * time.monotonic() < began + self.deadline:
+                    time.sleep(TURN_POLL_SECONDS)
+            self._look_in_pool()
+            yield
 
     def _patience(self, lane: Lane, *, is_shared: bool = False) -> float:
         """How long to wait for a tier. With `is_shared`, the tiers after it keep half of the time."""
@@ -202,6 +220,7 @@ class Fetch:
         parts = [part for each in self._groups for part in each.chosen(end, IN_TIER)]
         if not parts or not self._protect(end):
             return False
+        self._max_batch_bytes = blocks.most_held_bytes(self._store)
         waiting = deque(sorted(parts, key=lambda part: part.position))
         loading: deque[tuple[Lane, list[Part], Future[Sequence[Payload | None] | None]]] = deque()
         try:
@@ -233,7 +252,7 @@ class Fetch:
 
     def _take_batch(self, waiting: deque[Part], batch_bytes: int) -> tuple[Lane, list[Part]]:
         lane, batch = self._sources[waiting[0].name], list[Part]()
-        size = blocks.batch_size(lane.block_bytes, batch_bytes)
+        size = blocks.batch_size(lane.block_bytes, min(batch_bytes, self._max_batch_bytes))
         while waiting and len(batch) < size and self._sources[waiting[0].name] is lane:
             batch.append(waiting.popleft())
         return lane, batch
@@ -270,14 +289,18 @@ class Fetch:
 
     def _land(self, lane: Lane, payloads: Sequence[tuple[Part, Payload]]) -> bool:
         """Return whether the pool had room for all of them."""
-        has_room = self._has_copied = True
+        has_room = True
         for namespace in dict.fromkeys(part.name.namespace for part, _ in payloads):
             parts, data = zip(*(pair for pair in payloads if pair[0].name.namespace == namespace), strict=True)
+            hashes = [part.name.block_hash for part in parts]
             stamps = self._chain.stamps([part.position for part in parts])
-            count = blocks.land(self._store, namespace, [part.name.block_hash for part in parts], data, stamps)
-            for part in parts[:count]:
+            outcome, num_copied = blocks.land(self._store, namespace, hashes, data, stamps)
+            for part in parts[: outcome.num_blocks]:
                 part.mark(IN_POOL)
-            lane.note_seen(part.name for part in parts)
-            lane.count(fetched_blocks=count, fetched_bytes=sum(each.num_bytes for each in data[:count]))
-            has_room &= count == len(parts)
+            lane.outbox.note_seen(part.name for part in parts)
+            lane.count(fetched_blocks=num_copied, fetched_bytes=outcome.num_bytes)
+            if outcome.fault == "full":
+                lane.warn("room", "had more of a prompt than the pool had room for. If this repeats, resize the pool.")
+            self._has_copied |= num_copied > 0
+            has_room &= outcome.num_blocks == len(parts)
         return has_room

@@ -167,7 +167,7 @@ class FolderTier(Tier):
             raise TierError(f"a block of {format_size(num_bytes)} exceeds its capacity. Raise `capacity` in its URL")
         with File(self._open(f"{self._root}/usage", 0)) as usage:
             if not usage.try_lock(exclusive=True, timeout=LOCK_SECONDS):
-                raise TierError(f"another process holds the lock of {self._root}/usage, and may be stopped")
+                raise TierError(f"another writer holds the lock of {self._root}/usage, and may be stopped or hung")
             text = os.pread(usage.fd, 20, 0)
             # After a power cut the bound may be too low, so each process starts with a count.
             used = int(text) if text.isdigit() and self._has_counted else capacity
@@ -175,7 +175,10 @@ class FolderTier(Tier):
                 used = self._evict(capacity - num_bytes, int(capacity * EVICT_TO))
                 self._has_counted = True
             if used + num_bytes > capacity:
-                raise TierError("unfinished writes fill its capacity. Raise `capacity` in its URL")
+                raise TierError(
+                    "unfinished writes fill its capacity. Those of a killed writer go after "
+                    f"{STALE_DRAFT_SECONDS // 60} minutes. If this lasts, raise `capacity` in its URL"
+                )
             os.pwrite(usage.fd, b"%020d" % (used + num_bytes), 0)
             yield
 

@@ -1,9 +1,7 @@
 """Serves the pool to peers. Of the movers on one pool that have `listen`, the one that holds a lock does."""
 
 import contextlib
-import fcntl
 import hashlib
-import struct
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -18,14 +16,13 @@ from ..pool.directory import TABLE_NAME, File
 from ..pool.records import read_records
 from ..pool.store import Store
 from ..settings import Address
-from . import blocks, wire
+from . import blocks, turns, wire
 from .base import Context, describe
 from .link import Counts, listener_label
 from .wire import Message, MessageError
 
 CHECK_SECONDS = 0.5
 QUIET_BIND_FAILURES = 4  # The last listener may not have let go of the port yet.
-_FIRST_BYTE = struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, 0, 1, 0)
 
 
 class Listener:
@@ -40,12 +37,11 @@ class Listener:
         num_failures = 0
         while True:
             try:
-                # A byte-range lock is apart from the pool's own flock, and needs no file of its own.
                 with self._store.directory.open(TABLE_NAME) as table:
-                    fcntl.fcntl(table.fd, fcntl.F_OFD_SETLK, _FIRST_BYTE)
-                    self._serve(table)
-                    num_failures = 0
-            except (BlockingIOError, FileNotFoundError):
+                    if turns.try_take(table, turns.LISTENER_BYTE):
+                        self._serve(table)
+                        num_failures = 0
+            except FileNotFoundError:
                 pass
             except (OSError, zmq.ZMQError) as error:
                 if (num_failures := num_failures + 1) > QUIET_BIND_FAILURES:

@@ -149,7 +149,11 @@ class Mover:
             self._forget_child()
             if self._is_closed.is_set():
                 return
-            self._faults.warn("child", f"The process for the tiers {ending}. They miss until it has been restarted.")
+            self._faults.warn(
+                "child",
+                f"The process for the tiers {ending}. They miss until it has been restarted, "
+                "and the blocks that it had yet to write stay on this host only.",
+            )
             pause = MIN_RESTART_SECONDS if time.monotonic() - started > MAX_RESTART_SECONDS else pause
             if self._is_closed.wait(pause):
                 return

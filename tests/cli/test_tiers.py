@@ -80,8 +80,9 @@ def test_clear_shows_the_tiers_and_leaves_them_unless_asked_and_confirmed(cli, p
     assert num_stored(folder) == 0
 
 
-def test_doctor_probes_a_tier_before_its_pool_exists(cli, folder):
+def test_doctor_probes_a_tier_before_its_pool_exists(cli, folder, pool_dir):
     assert probed(cli, "--pool", "new", "--tier", folder, status=0) == [("ok", f"Tier {folder} answers.")]
+    assert len(probed(cli, "--directory", f"{pool_dir}/new", "--tier", folder, status=0)) == 1
 
 
 def test_doctor_blames_the_network_only_for_a_url_that_could_work(cli, tmp_path):

@@ -54,8 +54,9 @@ def test_no_changed_bit_cut_or_other_name_gives_another_payload(tmp_path, way):
         if way == "buffer":
             return (payload := blocks.unpack(name, stored)) and filled(payload)
         (tmp_path / "block").write_bytes(stored)
-        with contextlib.suppress(blocks.BadFileError):
-            return filled(blocks.Payload(len(PAYLOADS[0]), lambda to: blocks.read_file(name, tmp_path / "block", to)))
+        with contextlib.suppress(blocks.BadFileError), contextlib.ExitStack() as files:
+            descriptor = blocks.open_file(tmp_path / "block", files)
+            return filled(blocks.Payload(len(PAYLOADS[0]), lambda to: blocks.read_file(name, descriptor, to)))
         return None
 
     stored = STORED.read_bytes()

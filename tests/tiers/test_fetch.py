@@ -4,6 +4,7 @@ import contextlib
 import functools
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -11,12 +12,15 @@ from hypothesis import strategies as st
 
 from mooncake_conn.identity import part_digest
 from mooncake_conn.pool import upkeep
+from mooncake_conn.pool.directory import TABLE_NAME
 from mooncake_conn.pool.groups import Group, alignment
+from mooncake_conn.pool.table import hash_keys
 from mooncake_conn.settings import parse_tier
-from mooncake_conn.tiers import Context, Tier, blocks
+from mooncake_conn.tiers import Context, Tier, blocks, turns
 from mooncake_conn.tiers.blocks import Name
 from mooncake_conn.tiers.fetch import Fetch
-from mooncake_conn.tiers.lane import Lane
+from mooncake_conn.tiers.folder import FolderTier
+from mooncake_conn.tiers.lane import MIN_IN_PLACE_BYTES, Lane
 from mooncake_conn.tiers.link import Counts
 from tests.tiers.hosts import NAMESPACE, BarePool, chain, wait_until
 
@@ -176,6 +180,48 @@ def test_a_small_pool_keeps_the_head_of_the_hit():
         fetch(pool, MemoryTier().fill(range(3, 40)))
         held = pool.held(HASHES)
         assert 8 <= len(held) < 13 and held == list(range(len(held)))
+
+
+def test_a_pool_without_room_for_the_hit_says_so_and_shares_its_room_between_ranks(caplog):
+    with contextlib.closing(BarePool(capacity="700KiB")) as pool:
+        fetch(pool, MemoryTier().fill(range(40), A).fill(range(40), B), groups=[(Group(), [[A, B]])])
+        assert min(len(pool.held(HASHES, namespace)) for namespace in (A, B)) >= 14
+    assert "than the pool had room for" in caplog.text
+
+
+def test_a_hit_that_another_mover_is_copying_is_not_copied_again(pool):
+    first, second, gate = MemoryTier().fill(range(40)), MemoryTier().fill(range(40)), threading.Event()
+    load = first.load
+    first.load = lambda keys: [load(keys), gate.wait()][0]
+    with ThreadPoolExecutor(2) as movers:
+        fetches = [movers.submit(fetch, pool, first)]
+        wait_until(lambda: first.loaded)
+        fetches.append(movers.submit(fetch, pool, second, start=3))
+        wait_until(lambda: sum(map(len, second.asked)) == 37)
+        time.sleep(0.1)
+        gate.set()
+    assert all(each.result() for each in fetches) and len(pool.held(HASHES)) == 40 and second.loaded == []
+
+
+def test_a_stopped_mover_costs_the_others_no_hit(pool):
+    lane = connect(pool, MemoryTier().fill(range(40)))
+    with pool.store.directory.open(TABLE_NAME) as table:
+        assert turns.try_take(table, turns.byte_of(hash_keys(HASHES).item(-1)))
+        Fetch(pool.store, [lane], time.monotonic() + 6, HASHES, 0, FULL).run()
+    assert len(pool.held(HASHES)) == 40
+
+
+def test_a_folders_large_blocks_skip_the_buffers_once_their_size_is_known(tmp_path):
+    tier = FolderTier(parse_tier(f"file://{tmp_path}?timeout=60"), Context())
+    with contextlib.closing(BarePool(block_bytes=MIN_IN_PLACE_BYTES)) as pool:
+        pool.put(HASHES)
+        (lane := connect(pool, tier)).outbox.offer(Name(NAMESPACE, each) for each in HASHES)
+        lane.outbox.drain(60)
+        upkeep.clear(pool.store.attach())
+        fetch(pool, lane, limit=1)
+        tier.load = None
+        fetch(pool, lane)
+        assert len(pool.held(HASHES)) == 40
 
 
 def test_a_tier_that_lost_the_head_of_a_chain_gets_it_back_from_the_pool(pool):

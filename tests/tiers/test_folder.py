@@ -183,11 +183,13 @@ def test_a_read_that_never_returns_costs_the_timeout_and_hits_resume(tmp_path, s
     (path,) = tmp_path.glob(f"mckv1/*/*{hashes[0].hex()}")
     path.unlink()
     os.mkfifo(path)
-    reader = start_host(f"file://{tmp_path}?timeout=0.5", block_bytes=block_bytes).wait_for_tiers()
+    reader = start_host(f"file://{tmp_path}?timeout=0.5", block_bytes=block_bytes, capacity="5MiB").wait_for_tiers()
     wait_until(lambda: reader.fetch(chain("first", 1)))  # Now it knows their size.
+    reader.put(local := chain("local", 9))
 
     wait_until(lambda: reader.fetch(hashes) or "does not answer in time" in caplog.text)
-    assert reader.held(hashes) == []
+    assert reader.held(hashes) == [] and len(reader.held(local)) == 9
+    reader.put(chain("later", 9))  # No slot is kept from the engine.
     pipe = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
     path.unlink()
     os.close(pipe)  # The read ends, with no bytes.
@@ -206,6 +208,8 @@ def test_a_full_disk_warns_once_and_is_still_read(tmp_path, start_host, caplog):
         writer.save(chain("b", 30))
         wait_until(lambda: "No space left" in caplog.text)
         assert start_host(url).wait_for_tiers().fetch(chain("a", 4)) == [0, 1, 2, 3]
+        wait_until(lambda: writer.count("written_blocks") + writer.count("dropped_blocks") == 34)
+        assert writer.count("written_blocks") == len(list(tmp_path.glob("mckv1/??/*"))) > 4
         assert writer.count("outages") == 0 and not list(tmp_path.glob("mckv1/drafts/*"))
     finally:
         subprocess.run(["umount", "--lazy", tmp_path], check=True)
@@ -227,3 +231,18 @@ def test_a_movers_threads_do_not_fill_a_small_folder_with_drafts(tmp_path, start
     host.save(chain("a", 24))
     wait_until(lambda: host.count("written_blocks") + host.count("dropped_blocks") == 24)
     assert host.count("dropped_blocks") == 0 and stored_bytes(tmp_path) <= 3 << 20
+
+
+@pytest.mark.tier
+def test_a_write_that_hangs_warns_and_holds_little_of_the_pool_while_reads_go_on(tmp_path, start_host, caplog):
+    writer = start_host(f"file://{tmp_path}?timeout=60")
+    writer.save(chain("a", 4))
+    writer.wait_for_count("written_blocks", 4)
+    host = start_host(f"file://{tmp_path}?timeout=0.5", capacity="1MiB").wait_for_tiers()
+    with open(tmp_path / "mckv1/usage") as usage:
+        fcntl.flock(usage, fcntl.LOCK_EX)
+        host.save(chain("b", 48))
+        wait_until(lambda: "has not finished a write" in caplog.text)
+        host.put(chain("c", 40))
+        wait_until(lambda: host.fetch(chain("a", 4)) == [0, 1, 2, 3])
+    wait_until(lambda: host.count("written_blocks"))

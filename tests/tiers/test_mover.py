@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -36,6 +37,22 @@ def test_the_first_request_waits_for_a_child_that_is_starting_and_counts_are_exa
     assert reader.mover.take_counts() == {}
 
 
+@pytest.mark.parametrize(("option", "seconds"), [("", 2), ("?timeout=300ms", 0.3)])
+def test_a_request_waits_for_the_timeout_and_no_longer(tmp_path, start_host, monkeypatch, option, seconds):
+    host = start_host(f"file://{tmp_path}{option}").wait_for_tiers()
+    clock = SimpleNamespace(monotonic=lambda: 0.0)
+    host.mover.process.send_signal(signal.SIGSTOP)
+    with monkeypatch.context() as patch:
+        patch.setattr(mover, "time", clock)
+        ticket = host.start_fetch(HASHES)
+        clock.monotonic = lambda: seconds - 0.01
+        was_pending = host.mover.is_pending(ticket)
+        clock.monotonic = lambda: seconds
+        is_pending = host.mover.is_pending(ticket)
+    host.mover.process.send_signal(signal.SIGCONT)
+    assert was_pending and not is_pending
+
+
 def test_many_requests_for_one_prefix_copy_it_once(url, start_host):
     reader = start_host(url).wait_for_tiers()
     tickets = [reader.start_fetch(HASHES + chain(number, 2)) for number in range(20)]
@@ -52,9 +69,8 @@ def test_a_killed_child_is_replaced(url, start_host, caplog):
     wait_until(lambda: reader.mover.process is not first)
     assert not reader.mover.is_pending(ticket)
     assert reader.wait_for_tiers().fetch(HASHES) == WHOLE
-    assert [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING] == [
-        "The process for the tiers ended with status -9. They miss until it has been restarted."
-    ]
+    (warning,) = [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+    assert warning.startswith("The process for the tiers ended with status -9.") and "yet to write" in warning
 
 
 @pytest.mark.tier
