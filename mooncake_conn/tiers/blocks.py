@@ -77,27 +77,29 @@ def unpack(name: Name, stored: Buffer) -> Payload | None:
     return Payload(len(payload), fill)
 
 
-def open_file(path: str, files: contextlib.ExitStack) -> int:
+def open_file(name: Name, path: str, files: contextlib.ExitStack) -> Payload:
+    """A payload that is read straight into its slot, and verified there. Raise BadFileError for any fault."""
     try:
         files.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
-    except OSError:
+        # Reading this much of each file first keeps a disk much busier than one call for each file does.
+        header = os.pread(descriptor, _HEADER.size, 0)
+        num_bytes = _HEADER.unpack(header)[1]
+        if num_bytes > segment.MAX_BLOCK_BYTES:
+            raise BadFileError
+        # Asking for one more byte shows a file that is too long.
+        if len(trailer := os.pread(descriptor, _TRAILER.size + 1, _HEADER.size + num_bytes)) != _TRAILER.size:
+            raise BadFileError
+    except (OSError, struct.error):
         raise BadFileError from None
-    return descriptor
 
-
-def read_file(name: Name, descriptor: int, to: Bytes) -> int:
-    """Read a payload straight into its slot, verify it there and return its checksum. Any fault is a BadFileError."""
-    header, trailer = bytearray(_HEADER.size), bytearray(_TRAILER.size + 1)  # One more shows a file that is too long.
-    try:
-        num_bytes = os.preadv(descriptor, [header, to.data, trailer], 0)
-    except OSError:
-        raise BadFileError from None
-    if (
-        num_bytes != _HEADER.size + len(to) + _TRAILER.size
-        or (checksum := _verified(name, header, to, trailer)) is None
-    ):
+    def fill(to: Bytes) -> int:
+        with contextlib.suppress(OSError):
+            is_whole = os.preadv(descriptor, [to.data], _HEADER.size) == num_bytes
+            if is_whole and (checksum := _verified(name, header, to, trailer)) is not None:
+                return checksum
         raise BadFileError
-    return checksum
+
+    return Payload(num_bytes, fill)
 
 
 @contextlib.contextmanager

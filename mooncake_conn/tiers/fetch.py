@@ -226,7 +226,7 @@ class Fetch:
         try:
             while self.deadline and (waiting or loading):
                 while waiting and len(loading) < (lane := self._sources[waiting[0].name]).num_batches_ahead:
-                    if self._may_read_in_place and lane.reads_in_place(waiting[0].name):
+                    if self._may_read_in_place and lane.reads_in_place:
                         break
                     lane, batch = self._take_batch(waiting, lane.batch_bytes)
                     loading.append((lane, batch, lane.load([part.name for part in batch])))

@@ -1,11 +1,9 @@
 """One tier inside the child, and the threads that read from it."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from ..pool.mapping import Bytes
 from ..pool.store import Store
 from . import blocks
 from .base import Tier
@@ -29,7 +27,6 @@ class Lane(Breaker):
         if isinstance(tier, MooncakeTier):
             # Its loads take turns, so few large ones are faster. Its buffer holds 3 for each of 8 fetches, and writes.
             self.batch_bytes, self.num_batches_ahead = min(tier.buffer_bytes // 28, 4 * blocks.BATCH_BYTES), 2
-        self._payload_bytes: dict[bytes, int] = {}  # Of verified blocks, by namespace, to claim slots ahead of a read.
         self._askers, self._readers = ThreadPoolExecutor(NUM_ASKERS), ThreadPoolExecutor(NUM_READERS)
 
     def start(self) -> None:
@@ -48,8 +45,9 @@ class Lane(Breaker):
         """The result has each block's verified payload, or None."""
         return self._readers.submit(self._load, names)
 
-    def reads_in_place(self, name: Name) -> bool:
-        return isinstance(self.tier, FolderTier) and self._payload_bytes.get(name.namespace, 0) >= MIN_IN_PLACE_BYTES
+    @property
+    def reads_in_place(self) -> bool:
+        return isinstance(self.tier, FolderTier) and self.block_bytes >= MIN_IN_PLACE_BYTES
 
     def read_in_place(self, names: Sequence[Name], land: Callable[[Sequence[Payload]], bool]) -> Future[bool | None]:
         """Give `land` payloads that go from their files to their slots, which saves a copy. The result is its result.
@@ -63,7 +61,6 @@ class Lane(Breaker):
             return None
         found = {name: stored for name, stored in zip(names, loaded, strict=True) if stored is not None}
         payloads = {name: blocks.unpack(name, stored) for name, stored in found.items()}
-        self._payload_bytes |= {name.namespace: payload.num_bytes for name, payload in payloads.items() if payload}
         if damaged := [name.key for name, payload in payloads.items() if payload is None]:
             self.count(damaged_blocks=len(damaged))
             self.warn(
@@ -83,12 +80,9 @@ class Lane(Breaker):
         tier = self.tier
         assert isinstance(tier, FolderTier)
 
-        def read(name: Name, descriptor: int, to: Bytes) -> int:
-            return self.watched(lambda: blocks.read_file(name, descriptor, to), tier.url.timeout)
-
         def open_one(name: Name) -> Payload:
-            descriptor = self.watched(lambda: blocks.open_file(tier.path_of(name.key), files), tier.url.timeout)
-            return Payload(self._payload_bytes[name.namespace], functools.partial(read, name, descriptor))
+            payload = self.watched(lambda: blocks.open_file(name, tier.path_of(name.key), files), tier.url.timeout)
+            return payload._replace(fill=lambda to: self.watched(lambda: payload.fill(to), tier.url.timeout))
 
         # All are opened first, so that a dead mount or a missing file evicts nothing.
         with contextlib.suppress(BadFileError), contextlib.ExitStack() as files:

@@ -55,8 +55,7 @@ def test_no_changed_bit_cut_or_other_name_gives_another_payload(tmp_path, way):
             return (payload := blocks.unpack(name, stored)) and filled(payload)
         (tmp_path / "block").write_bytes(stored)
         with contextlib.suppress(blocks.BadFileError), contextlib.ExitStack() as files:
-            descriptor = blocks.open_file(tmp_path / "block", files)
-            return filled(blocks.Payload(len(PAYLOADS[0]), lambda to: blocks.read_file(name, descriptor, to)))
+            return filled(blocks.open_file(name, str(tmp_path / "block"), files))
         return None
 
     stored = STORED.read_bytes()
