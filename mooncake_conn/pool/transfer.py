@@ -43,7 +43,7 @@ class Run:
     namespace: bytes
     hashes: Sequence[bytes]
     sizes: Sequence[int]
-    checksums: Sequence[int] | None = None  # For a writer that verifies payloads. Each is read after its copy.
+    checksums: Sequence[int] | None = None  # For a writer that has verified the payloads, and so knows them.
 
     def batches(self, indices: Sequence[int]) -> Iterator[Sequence[int]]:
         step = max(1, min(BATCH_BLOCKS, BATCH_BYTES // max(max(self.sizes, default=1), 1)))

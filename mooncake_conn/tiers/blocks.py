@@ -14,7 +14,6 @@ from ..pool.directory import block_name
 from ..pool.eviction import Stamps
 from ..pool.mapping import Bytes, kept_mapping
 from ..pool.store import Store
-from ..pool.transfer import Outcome, Run
 from .base import Buffer
 
 # Stored blocks outlive releases, so reading them does not depend on the pool's format of the day.
@@ -45,36 +44,32 @@ class Payload(NamedTuple):
     """A block on its way into the pool."""
 
     num_bytes: int
-    fill: Callable[[Bytes], int]  # Writes verified bytes to a slot and returns their checksum, or raises BadFileError.
+    checksum: int
+    fill: Callable[[Bytes], None]  # Writes the verified bytes to a slot, or raises BadFileError.
 
 
 class BadFileError(Exception):
     """Not an OSError, which the pool would take for a fault of its own."""
 
 
-def _verified(name: Name, header: Buffer, payload: Bytes, trailer: Buffer) -> int | None:
-    """Return the checksum if these are the parts of the named block."""
-    key = _KEY.pack(b"MCKVBLCK", FORMAT_VERSION, len(name.block_hash), *name)
-    if _HEADER.unpack(header)[:2] != (key, len(payload)):
-        return None
-    checksum = xxhash.xxh3_64_intdigest(payload.data, xxhash.xxh3_64_intdigest(key))
-    return checksum if checksum == _TRAILER.unpack_from(trailer)[0] else None
+def _checksum(name: Name, payload: Bytes) -> int:
+    return xxhash.xxh3_64_intdigest(payload.data, xxhash.xxh3_64_intdigest(_key_of(name)))
+
+
+def _key_of(name: Name) -> bytes:
+    return _KEY.pack(b"MCKVBLCK", FORMAT_VERSION, len(name.block_hash), *name)
 
 
 def unpack(name: Name, stored: Buffer) -> Payload | None:
     """Return the payload if these bytes are the named block, whole and intact."""
     data = np.frombuffer(stored, np.uint8)
-    if len(data) < _HEADER.size + _TRAILER.size:
-        return None
     payload = data[_HEADER.size : -_TRAILER.size]
-    if (checksum := _verified(name, data.data[: _HEADER.size], payload, data.data[-_TRAILER.size :])) is None:
+    if len(data) < _HEADER.size + _TRAILER.size or _HEADER.unpack_from(data.data)[:2] != (_key_of(name), len(payload)):
         return None
-
-    def fill(to: Bytes) -> int:
-        np.copyto(to, payload)
-        return checksum
-
-    return Payload(len(payload), fill)
+    checksum, _ = _TRAILER.unpack_from(data.data, len(data) - _TRAILER.size)
+    if checksum != _checksum(name, payload):
+        return None
+    return Payload(len(payload), checksum, lambda to: np.copyto(to, payload))
 
 
 def open_file(name: Name, path: str, files: contextlib.ExitStack) -> Payload:
@@ -82,24 +77,21 @@ def open_file(name: Name, path: str, files: contextlib.ExitStack) -> Payload:
     try:
         files.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
         # Reading this much of each file first keeps a disk much busier than one call for each file does.
-        header = os.pread(descriptor, _HEADER.size, 0)
-        num_bytes = _HEADER.unpack(header)[1]
-        if num_bytes > segment.MAX_BLOCK_BYTES:
+        key, num_bytes, _ = _HEADER.unpack(os.pread(descriptor, _HEADER.size, 0))
+        if key != _key_of(name) or num_bytes > segment.MAX_BLOCK_BYTES:
             raise BadFileError
         # Asking for one more byte shows a file that is too long.
-        if len(trailer := os.pread(descriptor, _TRAILER.size + 1, _HEADER.size + num_bytes)) != _TRAILER.size:
-            raise BadFileError
+        checksum, _ = _TRAILER.unpack(os.pread(descriptor, _TRAILER.size + 1, _HEADER.size + num_bytes))
     except (OSError, struct.error):
         raise BadFileError from None
 
-    def fill(to: Bytes) -> int:
+    def fill(to: Bytes) -> None:
         with contextlib.suppress(OSError):
-            is_whole = os.preadv(descriptor, [to.data], _HEADER.size) == num_bytes
-            if is_whole and (checksum := _verified(name, header, to, trailer)) is not None:
-                return checksum
+            if os.preadv(descriptor, [to.data], _HEADER.size) == num_bytes and _checksum(name, to) == checksum:
+                return
         raise BadFileError
 
-    return Payload(num_bytes, fill)
+    return Payload(num_bytes, checksum, fill)
 
 
 @contextlib.contextmanager
@@ -121,14 +113,16 @@ def lend(store: Store, name: Name, *, verify: bool = True) -> Iterator[memoryvie
 
 def land(
     store: Store, namespace: bytes, hashes: Sequence[bytes], payloads: Sequence[Payload], stamps: Stamps
-) -> tuple[Outcome, int]:
+) -> tuple[transfer.Outcome, int]:
     """Write payloads to the pool. Also return how many were copied, which those that it had were not."""
-    run = Run(namespace, hashes, [each.num_bytes for each in payloads], checksums := [0] * len(payloads))
+    run = transfer.Run(namespace, hashes, [each.num_bytes for each in payloads], [each.checksum for each in payloads])
+    copied = []
 
     def fill(index: int, to: Bytes) -> None:
-        checksums[index] = payloads[index].fill(to)
+        payloads[index].fill(to)
+        copied.append(index)
 
-    return store.write(run, fill, stamps), sum(map(bool, checksums))
+    return store.write(run, fill, stamps), len(copied)
 
 
 def most_held_bytes(store: Store) -> int:
