@@ -70,7 +70,10 @@ def test_a_killed_child_is_replaced(url, start_host, caplog):
     assert not reader.mover.is_pending(ticket)
     assert reader.wait_for_tiers().fetch(HASHES) == WHOLE
     (warning,) = [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
-    assert warning.startswith("The process for the tiers ended with status -9.") and "yet to write" in warning
+    assert warning == (
+        "The process for the tiers ended with status -9. They miss until it has been restarted, "
+        "and the blocks that it had yet to write stay on this host only."
+    )
 
 
 @pytest.mark.tier
