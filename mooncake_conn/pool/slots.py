@@ -56,6 +56,10 @@ class Slots:
         """Blocks stop short of the capacity, so that an engine can join a full pool without evicting one."""
         return self.table.capacity - min(self.table.capacity // 64, MAX_RECORD_RESERVE_BYTES)
 
+    def can_hold(self, num_bytes: int) -> bool:
+        """Return whether slots of this total size would fit beside the table in an empty pool."""
+        return table_bytes(self.table.rows.count) + num_bytes <= self.block_budget()
+
     def claim(self, sizes: Sequence[int], tick: int, files: contextlib.ExitStack, budget: int) -> list[Claim]:
         """Get slots for as many of the leading sizes as possible, by growth or else by eviction."""
         claims: list[Claim] = []

@@ -28,7 +28,6 @@ from .table import (
     Keys,
     Table,
     namespace_key,
-    table_bytes,
 )
 from .transfer import Copy, Outcome, Run
 
@@ -244,7 +243,7 @@ class Store:
             )
 
     def _warn_if_oversized(self, slots: Slots, size: int) -> None:
-        if table_bytes(slots.table.rows.count) + slot_bytes(size) > slots.block_budget():
+        if not slots.can_hold(slot_bytes(size)):
             self.faults.warn(
                 "oversized",
                 f"A block of {format_size(size)} cannot be stored in pool {self.settings.pool!r}, whose capacity is "
