@@ -11,10 +11,11 @@ from rich.text import Text
 from ..errors import PoolError, printable
 from ..identity import Difference, differences
 from ..pool.directory import Directory, UntrustedFileError
-from ..settings import Settings, TierUrl
+from ..pool.slots import Slots
+from ..settings import MAX_CAPACITY_BYTES, Settings, TierUrl, format_size
 from .host import Finding, Level, check_memory, check_permissions, check_remove_ipc
 from .output import MAX_TEXT, conclude, console, counted, say
-from .survey import Model, attached, chosen_pools, explain_no_pool, pool_exists, read_models, require_folder
+from .survey import Model, attached, chosen_pools, explain_no_pool, pool_exists, read_models, require_folder, typed
 from .tiers import check_tiers, given_tiers
 
 MARGIN = len("problem  ")
@@ -65,9 +66,11 @@ def _examine(settings: Settings, tiers: Sequence[TierUrl], *, is_named: bool) ->
     for each in pools:
         try:
             with attached(each) as (store, slots):
-                parties += [Party(each.pool, model, model.engines) for model in read_models(slots)]
+                models = read_models(slots)
+                parties += [Party(each.pool, model, model.engines) for model in models]
                 growth_bytes = max(growth_bytes, slots.table.capacity - slots.table.used_bytes)
                 yield from _check_owners(store.directory)
+                yield from _check_capacity(each, slots, models)
         except UntrustedFileError as error:
             # Other users' pools are no fault, unless this one needs their name.
             yield Finding("problem" if each.pool == settings.pool else "note", "permissions", str(error))
@@ -140,6 +143,19 @@ def _without_echoes(found: Sequence[Difference]) -> list[Difference]:
     for each in found:
         distinct.setdefault((each.fact.rpartition(".")[2].replace("_", " "), each.ours, each.theirs), each)
     return list(distinct.values())
+
+
+def _check_capacity(settings: Settings, slots: Slots, models: Sequence[Model]) -> Iterator[Finding]:
+    for model in models:
+        sizes = [typed(record.engine, "block_bytes", int) or 0 for record in model.records if record.is_live]
+        block_bytes = min(max(sizes, default=0), MAX_CAPACITY_BYTES)  # A larger number may not fit in a float.
+        if block_bytes > 0 and not slots.can_hold(block_bytes):
+            text = (
+                f"Nothing can hit for {_named(model.engines)}: one block takes {format_size(block_bytes)}, and pool "
+                f"{settings.pool} has no room for that in its capacity of {format_size(slots.table.capacity)}."
+            )
+            fix = f"Run {settings.command('resize SIZE')} with room for many blocks, and raise the engines' 'capacity'."
+            yield Finding("problem", "capacity", text, fix)
 
 
 def _check_owners(directory: Directory) -> Iterator[Finding]:

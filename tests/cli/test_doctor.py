@@ -1,3 +1,5 @@
+import pytest
+
 from mooncake_conn.identity import ALGORITHM_FACT, SEED_FACT
 from tests.cli.program import Program, fill
 
@@ -63,6 +65,28 @@ def test_a_capacity_beyond_the_host_and_a_writable_block_are_problems(cli, pool,
     pool.resize("1000TiB")
     problems = {each["check"] for each in cli.json("doctor", status=1)["findings"] if each["level"] == "problem"}
     assert {"memory", "permissions"} <= problems
+
+
+def test_a_capacity_below_one_block_is_a_problem_until_it_is_raised(cli, pool, join):
+    join(block_bytes=256 << 10)
+    cli("resize", "100KiB")
+    (finding,) = findings(cli.json("doctor", status=1), "capacity")
+    assert all(part in finding["text"] for part in ("pid 7", "256 KiB", "100 KiB"))
+    assert "mooncake-conn resize SIZE --directory" in finding["fix"]
+    cli("resize", "1MiB")
+    assert "No problems found." in cli("doctor")
+
+
+def test_the_blocks_of_an_engine_that_has_ended_need_not_fit(cli, join):
+    join(block_bytes=1 << 30).close()
+    join(block_bytes=4096, pid=8)
+    assert not findings(cli.json("doctor"), "capacity")
+
+
+@pytest.mark.parametrize("block_bytes", [None, "1GiB", 1e12, [1 << 30], -1])
+def test_a_block_size_that_is_no_count_is_ignored(cli, join, block_bytes):
+    join(block_bytes=block_bytes)
+    assert not findings(cli.json("doctor"), "capacity")
 
 
 def test_the_host_is_checked_before_any_pool_exists(cli, pool_dir):
