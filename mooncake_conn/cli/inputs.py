@@ -1,14 +1,16 @@
 """Token lists and traces, read as people save them."""
 
-import codecs
 import contextlib
 import csv
+import io
+import itertools
 import json
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -20,10 +22,13 @@ from .output import CommandError
 
 MAX_TOKENS_BYTES, MAX_TRACE_BYTES = 16 << 20, 256 << 20
 TOKEN_FIELDS = ("prompt_token_ids", "token_ids", "input_ids", "tokens", "prompt")
+MAX_NESTING = 16
+# What the hash ids of kv-cache-tester hold for: one agent, one conversation, or all conversations.
+SCOPES = ("per_context", "local", "global")
 
-_SPACE = re.compile(r"\s*")
 # Comments, Markdown's fences and Excel's hint, but not a cell such as #N/A.
 _REMARK = re.compile(r"^[ \t]*(#(?![A-Z]+[/!?])|//|```|sep=).*", re.MULTILINE)
+_PROSE = re.compile(r"\s*(#+|//+) +[^\s,;]")  # A token has no space in its middle.
 _TYPED = re.compile(r"\d[\d\s,;]*|[{([].*", re.DOTALL)
 # 12.0 and 1.2e+01 are how pandas and numpy save 12. 1.000 and 024 may be parts of a number with separators.
 _WHOLE = re.compile(r"(0|[1-9]\d{0,19})(\.00?)?|\d(\.\d{1,20})?[eE]\+?[01]?\d", re.ASCII)
@@ -34,31 +39,60 @@ class LineError(Exception):
     """The arguments are a line's number and what is wrong there."""
 
 
+class Trace(NamedTuple):
+    block_size: int
+    requests: list[Keys]  # The keys of each request's full blocks.
+
+
+class Columns(NamedTuple):
+    """What the headings of a CSV say."""
+
+    delimiter: str
+    num_columns: int
+    id_column: int
+
+
 def read_prompts(words: Sequence[str]) -> list[list[int]]:
     """Read the ids that were typed as arguments, or those of the one file that the arguments name."""
     source = " ".join(words) or "-"
     is_typed = source != "-" and not os.path.exists(source) and (len(words) > 1 or _TYPED.fullmatch(source))
     with _naming_lines("the arguments" if is_typed else source):
         text = source if is_typed else _read(source, MAX_TOKENS_BYTES)
-        if bracketed := _BRACKETED.fullmatch(text):  # One flat list, as JSON, Python, numpy or torch prints it.
-            prompts = [_numbers(text[: bracketed.start("body")].count("\n") * "\n" + bracketed["body"], wrapped=True)]
-        elif text.lstrip().startswith(("[", "{")):
-            prompts = [prompt for line, value in _json_values(text) for prompt in _prompts_in(value, line)]
+        bare = _REMARK.sub("", text)
+        if bracketed := _BRACKETED.fullmatch(bare):  # One flat list, as JSON, Python, numpy or torch prints it.
+            prompts = [_numbers(bare[: bracketed.start("body")].count("\n") * "\n" + bracketed["body"], wrapped=True)]
+        elif bare.lstrip().startswith(("[", "{")):
+            prompts = [prompt for line, value in _json_values(bare) for prompt in _prompts_in(value, line)]
+        elif (column := _csv_column(text)) is not None:  # Here a line that starts with # may be a token's row.
+            prompts = [column]
         else:
-            prompts = [_numbers(text, wrapped=False)]
+            prompts = [_numbers(bare, wrapped=False)]
         if not any(prompts):
             raise LineError(1, "there are no token ids.")
         return prompts
 
 
-def read_trace(path: str, block_size: int) -> list[Keys]:
-    """Return the keys of each request's full blocks."""
+def read_trace(path: str, block_size: int) -> Trace:
+    """Read requests, or conversations that hold them. `block_size` is for those that do not give their own."""
+    requests: list[Keys] = []
+    sizes: set[int] = set()
     with _naming_lines(path):
-        values = _json_values(_read(path, MAX_TRACE_BYTES), unpack=True)
-        requests = [hash_keys(chain_hashes(_full_blocks(request, block_size, line))) for line, request in values]
+        text = _REMARK.sub("", _read(path, MAX_TRACE_BYTES))
+        for number, (line, value) in enumerate(_json_values(text, unpack=True)):
+            if _holds_requests(value):
+                size = _whole_number(value.get("block_size", block_size), line, "a block_size")
+                chains = _conversation(value, size, str(number), line)
+            else:
+                size = block_size
+                chains = iter([_full_blocks(value, size, line)])
+            sizes.add(size)
+            if len(sizes) > 1:
+                raise LineError(line, f"blocks of {min(sizes)} and {max(sizes)} tokens are mixed. Replay them apart.")
+            requests += [hash_keys(chain_hashes(ids)) for ids in chains]
+        block_size = max(sizes, default=block_size)
         if not any(map(len, requests)):
             raise LineError(1, f"no request has a full block of {block_size} tokens.")
-        return requests
+        return Trace(block_size, requests)
 
 
 def chain_hashes(ids: Sequence[str]) -> list[bytes]:
@@ -86,20 +120,22 @@ def _read(path: str, limit: int) -> str:
             print("Reading from the terminal. End with Ctrl-D.", file=sys.stderr)
         if os.fstat(file.fileno()).st_size > limit or len(data := file.read(limit + 1)) > limit:
             raise CommandError(f"{name} is larger than the limit of {format_size(limit)}. Use a part of it.")
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
     # Only ASCII matters to us, so a byte of another encoding in an extra field does no harm.
-    text = re.sub("\r\n?", "\n", data.decode(encoding, errors="replace").replace("\ufeff", "")).rstrip("\x1a")
+    text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors="replace").read()
     if "\0" in text:
         raise CommandError(f"{name} is not text. Unpack it if it is compressed, or save it as UTF-8.")
-    if not (text := _REMARK.sub("", text)).strip():
+    if text.startswith("version https://git-lfs"):
+        raise CommandError(f"{name} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.")
+    if not text.strip():
         raise CommandError(f"{name} is empty.")
     return text
 
 
-def _json_values(text: str, *, unpack: bool = False) -> Iterator[tuple[int, object]]:
+def _json_values(text: str, *, unpack: bool = False) -> Iterator[tuple[int, Any]]:
     """Yield each value of JSON or JSON Lines with its line. `unpack` yields the items of an outer array instead."""
     decoder, line, start, end = json.JSONDecoder(), 1, 0, 0
-    gap = re.compile(r"[\s,[\]]*") if unpack else _SPACE
+    # Files that were joined with `cat` keep their byte-order marks.
+    gap = re.compile(r"[\s\ufeff,[\]]*" if unpack else r"[\s\ufeff]*")
     while (position := gap.match(text, end).end()) < len(text):  # type: ignore[union-attr]
         line, start = line + text.count("\n", start, position), position
         try:
@@ -136,8 +172,6 @@ def _holds_ids(value: object) -> bool:
 def _numbers(text: str, *, wrapped: bool) -> list[int]:
     """Read one row or one column of numbers. Only brackets or a trailing comma show that a row goes on."""
     lines = [(number, line.rstrip()) for number, line in enumerate(text.split("\n"), 1) if line.strip(" \t,;")]
-    if lines and (column := _named_column(lines)) is not None:
-        return column
     wrapped = wrapped or all(line.endswith(",") for _, line in lines[:-1])
     ids = []
     for number, line in lines:
@@ -153,28 +187,72 @@ def _numbers(text: str, *, wrapped: bool) -> list[int]:
     return ids
 
 
-def _named_column(lines: Sequence[tuple[int, str]]) -> list[int] | None:
-    """Read the column under a heading such as token_id or Token IDs, if the first line has exactly one."""
-    delimiter = max(",;\t", key=lines[0][1].count)
-    headings = _cells(lines[0][1][:1000], delimiter, lines[0][0])
-    names = [re.sub("[ -]", "_", heading.strip().lower()).removesuffix("s") + "s" for heading in headings]
-    columns = [index for index, name in enumerate(names) if name.endswith("_ids") and name in TOKEN_FIELDS]
-    if len(columns := columns or [index for index, name in enumerate(names) if name == "tokens"]) != 1:
-        return None
-    ids = []
-    for number, line in lines[1:]:
-        cells = _cells(line, delimiter, number)
-        if any(cells[len(headings) :]) or len(cells) <= columns[0]:
+def _csv_column(text: str) -> list[int] | None:
+    """Read the column under a heading such as token_id or Token IDs. Return None if there is no such heading."""
+    lines = enumerate(io.StringIO(text), 1)
+    for number, line in lines:
+        is_remark = _REMARK.match(line)
+        # A column of row numbers is often headed #.
+        if not line.strip(" \t,;\n") or (is_remark and not line.startswith(("#,", "#;", "#\t"))):
+            continue
+        if columns := _columns(line, number):
+            return list(_csv_ids(lines, columns))
+        if line.lstrip(' "')[:1].isalpha():
+            cause = f"{printable(repr(line.strip()), 40)} has neither token ids nor a heading such as token_id"
+            raise LineError(number, f"{cause}. Tokenize a text first, or put # before a title.")
+        if not is_remark:
+            break
+    return None
+
+
+def _columns(headings: str, number: int) -> Columns | None:
+    for delimiter in ",;\t":
+        cells = _cells([headings[:1000]], delimiter, number)
+        names = [re.sub("[ -]", "_", cell.lower()).removesuffix("s") + "s" for cell in map(str.strip, cells)]
+        found = [index for index, name in enumerate(names) if name.endswith("_ids") and name in TOKEN_FIELDS]
+        found = found or [index for index, name in enumerate(names) if name == "tokens"]
+        if len(found) > 1:
+            raise LineError(number, "several columns may hold the token ids. Keep only the prompt's.")
+        if found:
+            return Columns(delimiter, len(cells), found[0])
+    return None
+
+
+def _csv_ids(lines: Iterator[tuple[int, str]], columns: Columns) -> Iterator[int]:
+    for number, line in lines:
+        if _is_comment(line, number, columns):
+            continue
+        # The csv module takes further lines only while a quoted cell goes on, as that of a line break does.
+        cells = _cells(itertools.chain([line], (later for _, later in lines)), columns.delimiter, number)
+        if any("\n" in cell and columns.delimiter in cell and re.search(r"\d", cell) for cell in cells):
+            raise LineError(number, 'a quote opens here and takes in other rows. Write the token " as """".')
+        if not "".join(cells).strip():
+            continue
+        if len(cells) <= columns.id_column or "".join(cells[columns.num_columns :]).strip():
             raise LineError(number, "this row does not fit the headings. Put one token id in each row.")
-        ids.append(_whole_number(cells[columns[0]], number, "a token id"))
-    return ids
+        yield _whole_number(cells[columns.id_column], number, "a token id")
 
 
-def _cells(line: str, delimiter: str, number: int) -> list[str]:
+def _is_comment(line: str, number: int, columns: Columns) -> bool:
+    """Tell a comment from the row of a token such as #, ##ing or //."""
+    if line.startswith(columns.delimiter) or not _REMARK.match(line):
+        return False
+    if columns.id_column == 0 or columns.delimiter not in line:
+        return True
+    if not _PROSE.match(line):
+        return False
+    cells = _cells([line], columns.delimiter, number)
+    if len(cells) == columns.num_columns and _WHOLE.fullmatch(cells[columns.id_column].strip()):
+        raise LineError(number, "this may be a comment or a row. Delete it, or put its first cell in double quotes.")
+    return True
+
+
+def _cells(lines: Iterable[str], delimiter: str, number: int) -> list[str]:
+    """Return the cells of the first row."""
     try:
-        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        return next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
     except csv.Error as error:
-        raise LineError(number, f"{error}.") from None
+        raise LineError(number, f"the CSV is broken: {error}. Check the quotes of this row.") from None
 
 
 def _whole_number(value: object, line: int, what: str) -> int:
@@ -185,16 +263,49 @@ def _whole_number(value: object, line: int, what: str) -> int:
     raise LineError(line, f"{printable(repr(value), 40)} is not {what}. Use whole numbers from 0, with no separators.")
 
 
-def _full_blocks(request: object, block_size: int, line: int) -> list[str]:
+def _holds_requests(value: object) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("requests"), list) and "hash_ids" not in value
+
+
+def _conversation(conversation: dict[str, Any], block_size: int, name: str, line: int) -> Iterator[list[str]]:
+    """Yield the ids of each request in a trace of kv-cache-tester, marked with the scope that they hold in."""
+    scope = conversation.get("hash_id_scope") or "per_context"
+    if scope not in SCOPES:
+        raise LineError(line, f"{printable(repr(scope), 40)} is not a hash_id_scope. Use one of {', '.join(SCOPES)}.")
+    if not block_size:
+        raise LineError(line, "the block_size is 0. Give the tokens of one hash id.")
+    for place, request in _nested_requests(conversation, (), line):
+        try:
+            ids = _full_blocks(request, block_size, line, is_nested=True)
+        except LineError as error:  # A whole conversation is often on one line.
+            raise LineError(line, f"in request {'.'.join(map(str, place))}, {error.args[1]}") from None
+        owner = {"per_context": f"{name} {place[:-1]} ", "local": f"{name} ", "global": ""}[scope]
+        yield [owner + each for each in ids]
+
+
+def _nested_requests(agent: dict[str, Any], place: tuple[int, ...], line: int) -> Iterator[tuple[tuple[int, ...], Any]]:
+    """Yield each request with its position at each level. Those of a subagent come where it was started."""
+    if len(place) > MAX_NESTING:
+        raise LineError(line, f"subagents are nested more than {MAX_NESTING} deep.")
+    for position, entry in enumerate(agent["requests"], 1):
+        if _holds_requests(entry):
+            yield from _nested_requests(entry, (*place, position), line)
+        else:
+            yield (*place, position), entry
+
+
+def _full_blocks(request: object, block_size: int, line: int, *, is_nested: bool = False) -> list[str]:
     if not isinstance(request, dict) or not isinstance(ids := request.get("hash_ids"), list):
         raise LineError(line, 'expected a request such as {"input_length": 1100, "hash_ids": [0, 1, 2]}.')
     if len(ids) > MAX_CHAIN_BLOCKS:
         raise LineError(line, f"a request has {len(ids):,} blocks, and the limit is {MAX_CHAIN_BLOCKS:,}.")
     names = [str(each if type(each) in (int, str) else _whole_number(each, line, "a hash id")) for each in ids]
-    if request.get("input_length") is None:
+    field = "in" if is_nested and "in" in request else "input_length"
+    if request.get(field) is None:
         return names
-    length = _whole_number(request["input_length"], line, "an input_length")
+    length = _whole_number(request[field], line, f"a length for {field!r}")
     if not length // block_size <= len(ids) <= -(-length // block_size):
-        cause = f"{len(ids)} hash_ids do not make an input_length of {length} in blocks of {block_size} tokens"
-        raise LineError(line, f"{cause}. Give the trace's --block-size.")
+        cause = f"{len(ids)} hash_ids do not make a length of {length} in blocks of {block_size} tokens"
+        fix = "Correct the conversation's block_size." if is_nested else "Give the trace's --block-size."
+        raise LineError(line, f"{cause}. {fix}")
     return names[: length // block_size]  # The pool stores no partial block.

@@ -20,10 +20,10 @@ PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 def replay(options: Namespace, _: Settings) -> int:
     if options.plot:
         _check_plot(options.plot)
-    block_bytes = options.bytes_per_token and options.bytes_per_token * options.block_size
-    if options.capacity and not block_bytes:
+    if options.capacity and not options.bytes_per_token:
         raise CommandError("--capacity needs --bytes-per-token, such as 128KiB. Or give capacities in --blocks.")
-    requests = read_trace(options.trace, options.block_size)
+    block_size, requests = read_trace(options.trace, options.block_size)
+    block_bytes = options.bytes_per_token and options.bytes_per_token * block_size
     keys = np.sort(np.concatenate(requests))
     num_blocks, num_distinct = len(keys), 1 + int(np.count_nonzero(np.diff(keys)))
     best_hits = num_blocks - num_distinct
@@ -41,10 +41,10 @@ def replay(options: Namespace, _: Settings) -> int:
             if capacity < num_distinct:
                 hits = pool_hits(bar.track(requests, description=f"Replaying at {capacity:,} blocks"), capacity)
                 plain_hits = lru_hits(requests, capacity)
-            size = {"blocks": capacity, "tokens": capacity * options.block_size}
+            size = {"blocks": capacity, "tokens": capacity * block_size}
             rates = {"hit_blocks": hits, "hit_rate": hits / num_blocks, "lru_hit_rate": plain_hits / num_blocks}
             points.append(size | {"bytes": block_bytes and capacity * block_bytes} | rates)
-    report = {"requests": len(requests), "block_size": options.block_size, "blocks": num_blocks}
+    report: dict[str, Any] = {"requests": len(requests), "block_size": block_size, "blocks": num_blocks}
     report |= {"distinct_blocks": num_distinct, "best_hit_rate": best_hits / num_blocks, "capacities": points}
     if options.json:
         conclude(True, report)

@@ -51,6 +51,14 @@ def test_a_trace_worked_out_by_hand():
     assert (large["blocks"], large["hit_blocks"]) == (1024, 6)
 
 
+def test_a_conversation_of_kv_cache_tester_brings_its_block_size():
+    trace = '{"block_size": 64, "requests": [{"in": 200, "hash_ids": [1, 2, 3]}]}'
+    report = cli.json("replay", "-", "--bytes-per-token", "1KiB", "--capacity", "1MiB", text=trace)
+    assert (report["requests"], report["block_size"], report["blocks"]) == (1, 64, 3)
+    (point,) = report["capacities"]
+    assert (point["blocks"], point["tokens"]) == (16, 1024)
+
+
 def test_the_table_names_a_size_and_the_plot_shows_both_policies(tmp_path):
     plot = tmp_path / "hit rate.SVG"
     out, _ = cli.run("replay", "-", "--bytes-per-token", "2KiB", "--plot", plot, text=as_trace([[1, 2, 3, 4], [1, 2]]))
