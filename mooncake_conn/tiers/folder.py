@@ -1,6 +1,7 @@
 """file://: a folder on a local disk or on NFS, shared by any number of writers."""
 
 import contextlib
+import errno
 import os
 import shutil
 import stat
@@ -23,6 +24,7 @@ LOCK_SECONDS = 30.0
 STALE_DRAFT_SECONDS = 600
 MAX_FILE_BYTES = 1 << 33
 _DISK_BLOCK_BYTES = 4096
+_GONE = (errno.ENOENT, errno.ESTALE)  # NFS gives the second for a file that another host has deleted.
 
 
 def _charge(num_bytes: int) -> int:
@@ -130,19 +132,15 @@ class FolderTier(Tier):
     def _touch(path: str) -> bool:
         try:
             os.utime(path)
-        except FileNotFoundError:
-            return False
-        except OSError:  # A read-only mount.
-            return os.path.exists(path)
+        except OSError as error:
+            return error.errno not in _GONE and os.path.exists(path)  # The mount may be read-only.
         return True
 
     @staticmethod
     def _read(path: str) -> Buffer | None:
-        try:
-            with open(path, "rb", buffering=0) as file:
-                return file.readall() if os.fstat(file.fileno()).st_size <= MAX_FILE_BYTES else b""
-        except FileNotFoundError:
-            return None
+        with _unless_gone(), open(path, "rb", buffering=0) as file:
+            return file.readall() if os.fstat(file.fileno()).st_size <= MAX_FILE_BYTES else b""
+        return None
 
     def _write(self, blocks: Mapping[str, memoryview], capacity: int) -> None:
         self._make_folder(self._drafts)
@@ -206,20 +204,29 @@ class FolderTier(Tier):
                 yield from (entry for entry in _entries(folder.path) if BLOCK_NAME.fullmatch(entry.name))
 
 
+@contextlib.contextmanager
+def _unless_gone() -> Iterator[None]:
+    """Skip the rest of the block if its file was evicted. `connect` still notices a whole mount that is stale."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _GONE:
+            raise
+
+
 def _entries(folder: str) -> Iterator[os.DirEntry[str]]:
-    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
+    with _unless_gone(), os.scandir(folder) as entries:
         yield from entries
 
 
 def _statuses(entries: Iterator[os.DirEntry[str]]) -> Iterator[tuple[os.stat_result, str]]:
     for entry in entries:
-        with contextlib.suppress(FileNotFoundError):
+        with _unless_gone():
             yield entry.stat(follow_symlinks=False), entry.path
 
 
 def _unlink(path: str) -> bool:
-    try:
+    with _unless_gone():
         os.unlink(path)
-    except FileNotFoundError:
-        return False
-    return True
+        return True
+    return False

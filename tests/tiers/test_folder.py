@@ -1,10 +1,12 @@
 import contextlib
+import errno
 import fcntl
 import multiprocessing
 import os
 import shutil
 import stat
 import subprocess
+from unittest import mock
 
 import pytest
 
@@ -213,6 +215,44 @@ def test_a_full_disk_warns_once_and_is_still_read(tmp_path, start_host, caplog):
         assert writer.count("outages") == 0 and not list(tmp_path.glob("mckv1/drafts/*"))
     finally:
         subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+def failing(code):
+    return mock.Mock(side_effect=OSError(code, os.strerror(code)))
+
+
+@pytest.mark.parametrize("call", ["builtins.open", "os.fstat"])
+def test_a_file_that_another_host_evicts_on_nfs_is_a_miss_and_other_faults_are_not(tmp_path, call):
+    tier = open_tier(tmp_path)
+    keys = save(tier, "a", 1)
+    with mock.patch(call, failing(errno.ESTALE)):
+        assert tier.load(keys) == [None]
+    with pytest.raises(OSError, match="Input/output"), mock.patch(call, failing(errno.EIO)):
+        tier.load(keys)
+
+
+def test_stale_files_stop_no_lookup_eviction_or_removal(tmp_path):
+    tier = open_tier(tmp_path)
+    keys = save(tier, "a", 1)
+    with mock.patch("os.utime", failing(errno.ESTALE)):
+        assert tier.contains(keys) == [False]
+    with mock.patch("os.unlink", failing(errno.ESTALE)):
+        tier.remove(keys)
+        assert tier.clear("") == 0
+        assert tier.contains(save(tier, "b", 100))[-1]
+    entry = mock.Mock(stat=failing(errno.ESTALE))
+    entry.name = keys[0]
+    for scandir in (failing(errno.ESTALE), lambda _: contextlib.nullcontext([entry])):
+        with mock.patch("os.scandir", scandir):  # A new writer lists the folder first.
+            assert tier.contains(save(open_tier(tmp_path), scandir, 1)) == [True]
+
+
+def test_a_whole_mount_that_is_stale_is_an_outage(tmp_path):
+    tier = open_tier(tmp_path)
+    keys = save(tier, "a", 1)
+    stale = failing(errno.ESTALE)
+    with pytest.raises(OSError, match="Stale"), mock.patch.multiple(os, utime=stale, stat=stale):
+        tier.contains(keys)
 
 
 def test_a_namespace_whose_blocks_change_size_still_hits(tmp_path, start_host):
