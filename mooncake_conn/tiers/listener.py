@@ -54,16 +54,17 @@ class Listener:
 
     def _serve(self, table: File) -> None:
         """Return when the pool has been replaced, since the lock then means nothing."""
+        resolved = wire.resolve(self._address)
         with contextlib.ExitStack() as sockets:
             gate = sockets.enter_context(wire.new_socket(zmq.REP, "", wire.MAX_MESSAGE_BYTES))
             gate.bind("inproc://zeromq.zap.01")  # Here libzmq asks whether to admit a key.
-            socket = sockets.enter_context(wire.new_socket(zmq.ROUTER, self._address.host, wire.MAX_MESSAGE_BYTES))
+            socket = sockets.enter_context(wire.new_socket(zmq.ROUTER, resolved.host, wire.MAX_MESSAGE_BYTES))
             socket.curve_server, socket.curve_secretkey = True, wire.key_pair(self._secret, "listener")[1]
             socket.zap_domain = b"mooncake-conn"
             failures = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
             events = sockets.enter_context(wire.watch(socket, failures))
             sockets.callback(socket.disable_monitor)
-            socket.bind(f"tcp://{wire.resolve(self._address)}")
+            socket.bind(f"tcp://{resolved}")
             logger.info("Serving pool %r to peers on %s.", self._store.settings.pool, self._address)
             while self._store.directory.is_named(TABLE_NAME, table):
                 self._read_identities()

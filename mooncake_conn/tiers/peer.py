@@ -73,7 +73,7 @@ class PeerTier(Tier):
             while (line := self._idle.get_nowait()).is_broken():
                 line.close()
             return line
-        return Line(self._address, self._secret)
+        return Line(wire.resolve(self._address), self._secret)
 
 
 class Line:

@@ -15,7 +15,7 @@ from ..errors import printable
 from ..identity import MAX_FACTS_BYTES, differences
 from ..pool.directory import BLOCK_NAME
 from ..settings import Address
-from .base import require_extra
+from .base import TierError, require_extra
 
 if TYPE_CHECKING:
     import zmq
@@ -151,8 +151,15 @@ def watch(watched: "zmq.Socket[bytes]", events: int) -> "zmq.Socket[bytes]":
 
 
 def resolve(address: Address) -> Address:
-    """libzmq binds to numbers only."""
-    return address if ":" in address.host else Address(socket.gethostbyname(address.host), address.port)
+    """Return the address in numbers, since libzmq must be told its family. IPv4 wins, which 0.0.0.0 listens on."""
+    if ":" in address.host:
+        return address
+    try:
+        found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise TierError(f"the name {address.host} has no address ({error}). Check its spelling, and DNS") from None
+    hosts = [str(socket_address[0]) for *_, socket_address in found]
+    return Address(min(hosts, key=lambda host: ":" in host), address.port)
 
 
 def _is_loopback(host: str) -> bool:

@@ -134,6 +134,40 @@ def test_loopback_needs_no_secret(network, start_host, monkeypatch, host):
     assert start_host(f"peer://{host}:7500?timeout=60", inside=network.near.entered).wait_for_tiers().fetch(HASHES)
 
 
+RESOLVER = """
+import socket
+
+def getaddrinfo(host, port, look_up=socket.getaddrinfo, **options):
+    numbers = {"six.test": ["::1"], "both.test": ["::1", "127.0.0.1"]}.get(host, [host])
+    return [found for number in numbers for found in look_up(number, port, flags=socket.AI_NUMERICHOST, **options)]
+
+socket.getaddrinfo = getaddrinfo
+"""
+
+
+@pytest.fixture
+def names(tmp_path, monkeypatch, tier_variables):
+    """Gives the movers a name with only an IPv6 address, and one with both kinds. No other name resolves."""
+    require_module("zmq")
+    (tmp_path / "sitecustomize.py").write_text(RESOLVER)
+    monkeypatch.syspath_prepend(tmp_path)
+
+
+@pytest.mark.parametrize(("listen", "peer"), [("six.test", "[::1]"), ("[::1]", "six.test"), ("127.0.0.1", "both.test")])
+def test_a_name_leads_to_either_kind_of_address(network, names, start_host, caplog, listen, peer):
+    caplog.set_level(logging.INFO, "mooncake_conn")
+    start_host(listen=f"{listen}:7501", inside=network.near.entered).put(HASHES)
+    line_with(caplog, "Serving pool")
+    reader = start_host(f"peer://{peer}:7501?timeout=60", inside=network.near.entered)
+    assert reader.wait_for_tiers().fetch(HASHES) == WHOLE
+
+
+def test_a_name_with_no_address_is_named(network, names):
+    with network.near.entered():
+        result = admin.probe(parse_tier("peer://typo.test"), Settings(), timeout=90)
+    assert "the name typo.test has no address" in result.message
+
+
 def test_the_listener_outlives_clients_that_break_the_rules(route, listener, start_host):
     import zmq
 
