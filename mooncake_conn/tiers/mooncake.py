@@ -95,7 +95,10 @@ class MooncakeTier(Tier):
         try:
             from mooncake.store import MooncakeDistributedStore
         except ImportError as error:
-            raise TierError(f"{error}. On Debian or Ubuntu, run `apt install libibverbs1 libnuma1 libcurl4`") from None
+            fix = "On Debian or Ubuntu, run `apt install libibverbs1 libnuma1 libcurl4`"
+            if "libcuda" in str(error):
+                fix = "This client needs CUDA. On a host without it, uninstall that and use the extra `mooncake`"
+            raise TierError(f"{error}. {fix}") from None
 
         client, option = MooncakeDistributedStore(), self.url.options.get
         host, metadata = option("host", own_address), option("metadata", "P2PHANDSHAKE")

@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 NUM_READERS, NUM_WRITERS = 32, 8
 WRITE_SECONDS = 30.0  # No request waits for a write.
+_ENDPOINT = re.compile(r"https?://[^/\s]\S*")
 _HINTS = {
     "NoSuchBucket": "Create the bucket",
     "AccessDenied": "Allow s3:ListBucket, s3:GetObject, s3:PutObject and s3:DeleteObject",
@@ -32,7 +33,7 @@ class S3Tier(Tier):
         super().__init__(url, context)
         if not re.fullmatch(r"[\w.-]+", url.host, re.ASCII):
             raise ValueError("use s3://BUCKET/PREFIX, and name a server with ?endpoint=http://HOST:PORT")
-        if not re.fullmatch(r"https?://[^/\s]\S*", url.options.get("endpoint", "https://aws")):
+        if not _ENDPOINT.fullmatch(url.options.get("endpoint", "https://aws")):
             raise ValueError("its endpoint must start with http:// or https://")
         if {".", ".."} & set(folders := [*filter(None, url.path.split("/")), PREFIX]):
             raise ValueError("its prefix must not hold . or .. as a folder")
@@ -51,10 +52,10 @@ class S3Tier(Tier):
             session = botocore.session.get_session()
             if (credentials := session.get_credentials()) is None:
                 raise TierError("there are no AWS credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
-            has_endpoint = "endpoint" in self.url.options or "AWS_ENDPOINT_URL" in os.environ
-            if not has_endpoint and "endpoint_url" in session.get_scoped_config():
-                raise TierError("the AWS profile is for another server. Give its endpoint_url as ?endpoint= in the URL")
-            config = {"region": session.get_config_variable("region"), **self.url.options}
+            endpoint = self.url.options.get("endpoint") or _configured_endpoint(session)
+            region = self.url.options.get("region") or os.environ.get("AWS_REGION")  # botocore ignores this variable.
+            # obstore reads the environment too, and would prefer AWS_ENDPOINT_URL_S3 to a plain `endpoint`.
+            config = {"aws_endpoint_url_s3": endpoint, "region": region or session.get_config_variable("region")}
             self._reader = self._open(config, credentials, self.url.timeout)
             self._writer = self._open(config, credentials, max(WRITE_SECONDS, self.url.timeout))
             self._reader.list_with_delimiter("probe")  # A missing bucket would otherwise pass for a missing block.
@@ -127,6 +128,31 @@ class S3Tier(Tier):
             text = f"the server says {code[1]}" if code else re.split(r"[<\n]", whole)[0] or type(error).__name__
             hint = next((hint for word, hint in _HINTS.items() if word in text), "Check that the server is up")
             raise TierError(f"{text.rstrip('. ')}. {hint}") from None
+
+
+def _configured_endpoint(session: Any) -> str | None:
+    """Return the server that the environment or the profile names, in the order of AWS's own tools."""
+    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+    if not endpoint and not session.get_config_variable("ignore_configured_endpoint_urls"):
+        endpoint = _endpoint_of_profile(session)
+    if endpoint and not _ENDPOINT.fullmatch(endpoint):
+        raise TierError("the endpoint in AWS_ENDPOINT_URL[_S3] or the AWS profile must start with http:// or https://")
+    return endpoint
+
+
+def _endpoint_of_profile(session: Any) -> str | None:
+    profile = session.get_scoped_config()
+    s3 = {}
+    if name := profile.get("services"):
+        # A profile that is meant for another server must not fall back to AWS.
+        services = session.full_config.get("services", {}).get(name)
+        if not services:
+            raise TierError(f"the AWS config file lacks the profile's [services {name}]. Add that section")
+        s3 = services.get("s3", {})
+        if not isinstance(s3, dict):
+            raise TierError(f"[services {name}] of the AWS config file is wrong. Indent endpoint_url below `s3 =`")
+    endpoint: str | None = s3.get("endpoint_url") or profile.get("endpoint_url")
+    return endpoint
 
 
 def _unless_missing(call: Callable[[str], T], key: str) -> T | None:

@@ -1,14 +1,14 @@
-import os
 import re
+import socketserver
+import threading
 from pathlib import Path
 
 import pytest
 
 from mooncake_conn.errors import SettingError
 from mooncake_conn.settings import Address, Settings, parse_tier
-from mooncake_conn.tiers.base import Context, TierError
+from mooncake_conn.tiers import admin
 from mooncake_conn.tiers.mover import Mover
-from mooncake_conn.tiers.s3 import S3Tier
 from tests.conftest import require_module
 
 
@@ -44,19 +44,6 @@ def test_a_secret_file_saved_on_windows_gives_the_same_secret(tmp_path, monkeypa
     monkeypatch.delenv("MOONCAKE_CONN_SECRET", raising=False)
     monkeypatch.setenv("MOONCAKE_CONN_SECRET_FILE", str(tmp_path / "secret"))
     assert read_secret(Address("127.0.0.1", 1)) == b"0123456789abcdef"
-
-
-def test_a_profile_for_another_server_is_never_sent_to_aws(tmp_path, monkeypatch):
-    require_module("obstore")
-    keys = "aws_access_key_id = test\naws_secret_access_key = test"
-    (tmp_path / "config").write_text(f"[default]\n{keys}\nendpoint_url = http://127.0.0.1:9\n")
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    monkeypatch.setattr(S3Tier, "_open", lambda *_: pytest.fail("It went on to connect."))
-    with pytest.raises(TierError, match="as .endpoint="):
-        S3Tier(parse_tier("s3://bucket"), Context(None)).connect()
 
 
 @pytest.mark.parametrize(
@@ -130,3 +117,13 @@ def test_a_missing_extra_names_its_install_command(monkeypatch, given, extra):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     with pytest.raises(SettingError, match=re.escape(f"pip install '.[{extra}]'")):
         Mover(Settings.parse(given))
+
+
+@pytest.mark.parametrize(("library", "advice"), [("libcuda.so.1", "needs CUDA"), ("libnuma.so.1", "apt install")])
+def test_a_mooncake_client_that_lacks_a_library_names_the_fix(tmp_path, monkeypatch, library, advice):
+    (tmp_path / "mooncake.py").write_text(f"raise ImportError('{library}: cannot open shared object file')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with socketserver.TCPServer(("127.0.0.1", 0), socketserver.BaseRequestHandler) as master:
+        threading.Thread(target=master.handle_request, daemon=True).start()
+        url = parse_tier(f"mooncake://127.0.0.1:{master.server_address[1]}?timeout=60")
+        assert advice in admin.probe(url, Settings(), timeout=90).message
