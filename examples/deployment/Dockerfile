@@ -4,4 +4,6 @@ FROM ${VLLM_IMAGE}
 COPY pyproject.toml setup.cfg README.md LICENSE /tmp/source/
 COPY mooncake_conn /tmp/source/mooncake_conn
 COPY plugins /tmp/source/plugins
-RUN python3 -m pip install --no-cache-dir /tmp/source && rm -r /tmp/source
+# Such as [s3,peer]. Leave out mooncake: vLLM's CUDA image has a client, and that extra would overwrite it.
+ARG EXTRAS=""
+RUN python3 -m pip install --no-cache-dir "/tmp/source${EXTRAS}" && rm -r /tmp/source
