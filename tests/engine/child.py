@@ -60,12 +60,15 @@ def answer_calls(descriptor):
 
 def serve_forks(descriptor):
     import vllm.envs
+    import vllm.model_executor.models.registry
 
     for module in PRELOADED:
         with suppress(ImportError):  # Only a head start: another vLLM may name its modules differently.
             importlib.import_module(module)
     # On a CPU vLLM spawns its engine core and workers, and each would import everything again.
     vllm.envs.VLLM_WORKER_MULTIPROC_METHOD = "fork"
+    # vLLM inspects each new architecture in another interpreter, to keep CUDA out of this one. That takes 15 s.
+    vllm.model_executor.models.registry._run_in_subprocess = lambda inspect: inspect()
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     requests = socket.socket(fileno=descriptor)

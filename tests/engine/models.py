@@ -1,8 +1,10 @@
 """Tiny random-weight checkpoints, and the `LLM` arguments that each needs."""
 
 import json
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 
 from tests.engine.answers import VOCABULARY_SIZE
 from tests.engine.process import Process
@@ -42,6 +44,20 @@ _QWEN3_NEXT = {
     "shared_expert_intermediate_size": 64,
 }
 _MAMBA2 = {"num_heads": 8, "head_dim": 32, "n_groups": 1, "state_size": 16, "chunk_size": 32}
+_DEEPSEEK_V2 = {
+    "intermediate_size": 128,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 8192,
+    "first_k_dense_replace": _COMMON["num_hidden_layers"],
+    "q_lora_rank": None,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 32,
+    # The CPU kernel is compiled for these two sizes only.
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+}
+_BERT = {"intermediate_size": 128, "num_attention_heads": 4, "max_position_embeddings": 512}
 _RECURRENT_OPTIONS = {"enable_prefix_caching": True, "mamba_cache_mode": "align"}
 
 # model_type: (its transformers config, its LLM arguments)
@@ -54,6 +70,9 @@ ARCHITECTURES = {
     "qwen3_next": ({**_ATTENTION, **_QWEN3_NEXT}, {**_RECURRENT_OPTIONS, "dtype": "bfloat16"}),
     # The CPU kernel cannot store a state from the middle of a step, so a step takes one block at most.
     "mamba2": (_MAMBA2, {**_RECURRENT_OPTIONS, "block_size": 32, "max_num_batched_tokens": 32}),
+    # On a processor with AMX, vLLM would choose another backend, which can use a cached prefix.
+    "deepseek_v2": (_DEEPSEEK_V2, {"attention_backend": "CPU_MLA"}),
+    "bert": (_BERT, {"max_model_len": _BERT["max_position_embeddings"]}),
 }
 
 
@@ -71,11 +90,11 @@ class Lora:
     load_inplace: bool = False
 
 
-def make_model(folder, architecture="llama", seed=0, **config):
+def make_model(folder, architecture="llama", seed=0, auto_class="AutoModelForCausalLM", **config):
     """Writes a checkpoint with a byte-level tokenizer. The same arguments give the same bytes."""
     base_config, options = ARCHITECTURES[architecture]
     with Process() as process:
-        process.run(_write_model, Path(folder), architecture, seed, {**_COMMON, **base_config, **config})
+        process.run(_write_model, Path(folder), architecture, seed, auto_class, {**_COMMON, **base_config, **config})
     return Model(Path(folder), options)
 
 
@@ -99,6 +118,53 @@ def make_idefics(folder):
     with Process() as process:
         process.run(_write_idefics, Path(folder))
     return Model(Path(folder), {"block_size": 32, "limit_mm_per_prompt": {"image": 1}})
+
+
+def make_qwen2_vl(folder):
+    """Writes a model that takes images or their embeddings. Its engine needs `prepare=spare_qwen2_vl_torchvision`."""
+    with Process() as process:
+        process.run(spare_qwen2_vl_torchvision)
+        process.run(_write_qwen2_vl, Path(folder))
+    return Model(Path(folder), {"block_size": 32, "limit_mm_per_prompt": {"image": 1, "video": 0}})
+
+
+def spare_qwen2_vl_torchvision():
+    """Lets this process run Qwen2-VL without torchvision: Pillow prepares the images, and nothing prepares videos."""
+    from transformers.models.qwen2_vl import Qwen2VLProcessor, image_processing_pil_qwen2_vl
+    from transformers.processing_utils import VideosKwargs
+
+    sys.modules["transformers.models.qwen2_vl.image_processing_qwen2_vl"] = image_processing_pil_qwen2_vl
+    Qwen2VLProcessor.get_attributes = classmethod(lambda _: ["image_processor", "tokenizer"])
+    # vLLM asks which settings the video processor takes, even if it allows no video.
+    Qwen2VLProcessor.video_processor = SimpleNamespace(valid_kwargs=VideosKwargs)
+
+
+def _write_qwen2_vl(folder):
+    import torch
+    import transformers
+    from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+
+    _write_tokenizer(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    marks = {
+        "image_token_id": "<|image_pad|>",
+        "video_token_id": "<|video_pad|>",
+        "vision_start_token_id": "<|vision_start|>",
+        "vision_end_token_id": "<|vision_end|>",
+    }
+    tokenizer.add_tokens(list(marks.values()), special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    # A token stands for four patches of 14 by 14 pixels, so every square image becomes IMAGE_TOKENS tokens.
+    num_pixels = IMAGE_TOKENS * 28 * 28
+    Qwen2VLImageProcessorPil(size={"shortest_edge": num_pixels, "longest_edge": num_pixels}).save_pretrained(folder)
+    rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [4, 6, 6]}
+    config = transformers.Qwen2VLConfig(
+        vision_config={"depth": 1, "embed_dim": 64, "num_heads": 2, "hidden_size": HIDDEN_SIZE},
+        text_config={**_COMMON, **_ATTENTION, "vocab_size": len(tokenizer), "rope_parameters": rope},
+        **{name: tokenizer.convert_tokens_to_ids(mark) for name, mark in marks.items()},
+    )
+    torch.manual_seed(0)
+    transformers.Qwen2VLForConditionalGeneration(config).save_pretrained(folder)
 
 
 def _turn_into_eagle(folder):
@@ -135,12 +201,12 @@ def _write_idefics(folder):
     transformers.Idefics3ForConditionalGeneration(config).save_pretrained(folder)
 
 
-def _write_model(folder, architecture, seed, config):
+def _write_model(folder, architecture, seed, auto_class, config):
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    import transformers
 
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **config))
+    model = getattr(transformers, auto_class).from_config(transformers.AutoConfig.for_model(architecture, **config))
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):
             # A recurrent state that fades within a few tokens could be wrong without any effect.

@@ -170,16 +170,27 @@ def _serve(arguments):
     main()
 
 
+class StatusError(EngineError):
+    """A server answered with an error status."""
+
+    def __init__(self, path, status, body, log):
+        super().__init__(f"{path}: {status} {body}", log)
+        self.status = status
+        self.body = body
+
+
 class Server(Process):
     """`vllm serve` on a loopback port, with the arguments of `Engine`."""
 
-    def __init__(self, model, connector=None, *, kv_role="kv_both", env=None, fresh=False, **options):
+    def __init__(self, model, connector=None, *, kv_role="kv_both", env=None, fresh=False, prepare=None, **options):
         super().__init__(env, fresh)
         address = {"host": "127.0.0.1", "port": free_port(), "enable_prompt_tokens_details": True}
         self.options = _options(model, connector, kv_role, {**address, **options})
         self.url = f"http://127.0.0.1:{self.options['port']}"
         flags = command_line({**self.options, "model": None})
         try:
+            if prepare:
+                self.run(prepare)
             self._send(_serve, [self.options["model"], *flags])
             self._wait_until_healthy()
         except BaseException:
@@ -196,6 +207,10 @@ class Server(Process):
     def post(self, path, body=None):
         with self._open(path, body or {}) as response:
             return json.loads(response.read() or "null")
+
+    def reset_prefix_cache(self):
+        """Empties vLLM's own cache. The server needs VLLM_SERVER_DEV_MODE=1."""
+        self.post("/reset_prefix_cache")
 
     def generate(self, prompt, *, max_tokens=8, headers=None, **request):
         """The greedy answer to token ids or text. Other keywords, such as `cache_salt`, go in the request's body."""
@@ -220,7 +235,7 @@ class Server(Process):
         try:
             return without_proxies.open(request, timeout=TIMEOUT_SECONDS)
         except urllib.error.HTTPError as error:
-            raise EngineError(f"{path}: {error.code} {error.read().decode()}", self.log) from None
+            raise StatusError(path, error.code, error.read().decode(), self.log) from None
 
     def _wait_until_healthy(self):
         deadline = time.monotonic() + TIMEOUT_SECONDS
