@@ -21,11 +21,15 @@ demo:
 	@$(SET_UP) $(if $(HAS_VLLM),overlay,engine)
 	@$(if $(HAS_VLLM),.deps/overlay/bin,$(BIN))/python examples/demo.py
 
-# The second run may select nothing (pytest's status 5) when ARGS narrows the tests.
+# The later runs may select nothing (pytest's status 5) when ARGS narrows the tests.
 test:
 	@$(SET_UP) tests
 	$(BIN)/python -m pytest $(ARGS)
 	PYTHONPATH="$(CURDIR)/.deps/vllm-0.35" $(BIN)/python -m pytest tests/plugins $(if $(ARGS),$(ARGS) || [ $$? = 5 ])
+	for release in 0.33 0.34; do \
+	    PYTHONPATH="$(CURDIR)/.deps/vllm-$$release" $(BIN)/python -m pytest tests/plugins -m every_release \
+	        $(if $(ARGS),$(ARGS) || [ $$? = 5 ]) || exit; \
+	done
 
 test-core:
 	@$(SET_UP) core

@@ -33,6 +33,8 @@ _FIXES = {
     "drafter": "use the same --speculative-config",
     "multimodal": "use the same multimodal settings",
     "media processor": "use the same preprocessor_config.json and processor_config.json",
+    "batch invariance": "use the same VLLM_BATCH_INVARIANT",
+    "kind of GPU": "use the same kind of GPU, or KV that is neither quantized nor batch invariant",
     "layout": "use the same VLLM_KV_CACHE_LAYOUT",
     "attention": "use the same attention backend on the same kind of device",
 }

@@ -28,9 +28,8 @@ def find_files(source: Path, patterns: Sequence[str], companions: Sequence[str] 
     if source.is_file():
         return [source]
     for pattern in patterns:
-        if files := _matches(source, pattern):
-            indexes = ["*.safetensors.index.json"] if len(files) > 1 else []  # An index says which files count.
-            return files + [file for each in (*indexes, *companions) for file in _matches(source, each)]
+        if files := matching_files(source, pattern):
+            return files + [file for each in companions for file in matching_files(source, each)]
     raise UnknownWeightsError(f"{source} has no file like {' or '.join(patterns)}")
 
 
@@ -49,7 +48,7 @@ def digest_files(files: Sequence[Path], unchanged_since_ns: int | None = None) -
     return xxhash.xxh3_128_hexdigest(repr(sizes).encode() + b"".join(digests))
 
 
-def _matches(folder: Path, pattern: str) -> list[Path]:
+def matching_files(folder: Path, pattern: str) -> list[Path]:
     """As in a loader, hidden files do not count."""
     return [folder / name for name in sorted(glob.glob(pattern, root_dir=folder))]
 

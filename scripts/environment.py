@@ -1,6 +1,7 @@
 """Sets up what the Makefile's targets run in. A finished step is skipped, and an interrupted one is run again."""
 
 import fcntl
+import functools
 import hashlib
 import os
 import shutil
@@ -23,8 +24,7 @@ CPU_VLLM_VERSION = "0.32.0"
 CPU_TORCH = "torch==2.13.0+cpu"
 CPU_TORCH_INDEX = "https://download.pytorch.org/whl/cpu"
 CUDA_PACKAGES = ("torchvision", "torchaudio", "torchcodec", "triton")
-NEWEST_VLLM = "vllm==0.35.0"
-NEWEST_VLLM_FOLDER = DEPS / "vllm-0.35"
+OTHER_VLLM_RELEASES = ("0.33", "0.34", "0.35")
 SEAWEEDFS_FOLDER = DEPS / "seaweedfs"
 LMCACHE_FOLDER = DEPS / "lmcache"
 # With what it imports on a CPU and vLLM lacks. Its full requirements would bring CUDA packages and another numpy.
@@ -123,13 +123,13 @@ def set_up_engine():
     set_up_core()
 
 
-def unpack_newest_vllm():
-    shutil.rmtree(NEWEST_VLLM_FOLDER, ignore_errors=True)
+def unpack_vllm(requirement, folder):
+    shutil.rmtree(folder, ignore_errors=True)
     with tempfile.TemporaryDirectory() as downloads:
-        pip(VENV, "download", "--no-deps", "--only-binary", ":all:", "--dest", downloads, NEWEST_VLLM)
+        pip(VENV, "download", "--no-deps", "--only-binary", ":all:", "--dest", downloads, requirement)
         with zipfile.ZipFile(next(Path(downloads).glob("*.whl"))) as wheel:
             wanted = [name for name in wheel.namelist() if name.endswith(".py") or ".dist-info/" in name]
-            wheel.extractall(NEWEST_VLLM_FOLDER, wanted)
+            wheel.extractall(folder, wanted)
 
 
 def install_seaweedfs():
@@ -158,8 +158,11 @@ def set_up_tiers():
 def set_up_tests():
     set_up_engine()
     set_up_tiers()
-    message = f"Unpacking the Python files of {NEWEST_VLLM}, for the scheduler tests"
-    step(NEWEST_VLLM_FOLDER / "unpacked.done", NEWEST_VLLM, message, unpack_newest_vllm)
+    for release in OTHER_VLLM_RELEASES:
+        requirement = f"vllm=={release}.0"
+        folder = DEPS / f"vllm-{release}"
+        message = f"Unpacking the Python files of {requirement}, for the scheduler tests"
+        step(folder / "unpacked.done", requirement, message, functools.partial(unpack_vllm, requirement, folder))
 
 
 def install_lmcache():

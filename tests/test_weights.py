@@ -1,7 +1,6 @@
 """Weights are known by their content, and unknown if their path may have led elsewhere when they were loaded."""
 
 import os
-import shutil
 import subprocess
 import time
 
@@ -168,8 +167,6 @@ def test_only_the_files_that_a_loader_reads_count(tmp_path):
 
     assert names(PATTERNS) == ["w.safetensors"]
     assert names(["*.pt", "*.bin"], ["quant.json", "absent.json"]) == ["w.bin", "quant.json"]
-    shutil.copy(tmp_path / "w.bin", tmp_path / "v.safetensors")
-    assert names(PATTERNS) == ["v.safetensors", "w.safetensors", "w.safetensors.index.json"]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The entry point. It runs in every vLLM process, so it imports none of our code."""
+"""The entry point. It runs in every vLLM process, so it leaves the rest of our code unimported."""
 
 CONNECTOR_NAME = "MooncakeShmConnector"
 
@@ -8,6 +8,9 @@ def register() -> None:
     try:
         from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
+        from . import launch
+
+        launch.install()
         KVConnectorFactory.register_connector(CONNECTOR_NAME, f"{__name__}.connector", CONNECTOR_NAME)
     except ValueError:
         pass  # vLLM loads its plugins more than once.

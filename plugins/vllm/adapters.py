@@ -10,7 +10,7 @@ from typing import Any
 
 from mooncake_conn.weights import UnknownWeightsError, digest_files
 
-from . import compat
+from . import patches
 from .checkpoints import adapter_files
 from .jobs import Adapter, Job
 
@@ -41,12 +41,15 @@ class AdapterFiles:
 class LoadedAdapters:
     """A worker's side."""
 
-    def __init__(self, manager: Any) -> None:
+    def __init__(self) -> None:
         self._by_id: dict[int, str | None] = {}
         self._by_path: dict[str, str | None] = {}
         self._changed_at: dict[str, int] = {}  # By path: the first step that ran its present content.
         self._changed_paths: set[str] = set()
-        compat.around(manager, "_load_adapter", self._while_loading)
+
+    def watch(self, model_runner: Any) -> None:
+        patches.LORA_MANAGER.read(model_runner)
+        patches.LOAD_ADAPTER.wrap(model_runner.lora_manager, self._while_loading)
 
     def may_load(self, job: Job) -> bool:
         """An adapter that is not loaded yet will be, from the files that the scheduler has just read."""

@@ -1,13 +1,14 @@
 """Decides how much of a request can be shared, and under which namespace."""
 
+import sys
 from typing import Any
 
-from mooncake_conn.errors import FaultLog
+from mooncake_conn.errors import FaultLog, printable
 from mooncake_conn.identity import part_digest
 from mooncake_conn.pool.eviction import Chain
 from mooncake_conn.weights import UnknownWeightsError
 
-from . import compat
+from . import compat, patches
 from .adapters import AdapterFiles
 from .catalog import Tracked
 from .membership import Membership
@@ -27,6 +28,8 @@ class Admission:
     def track(self, request: Any, hash_block_size: int) -> Tracked:
         base = self._membership.base
         tracked = Tracked(request, base, Chain(base), shift=self._shift)
+        tracked.max_load_tokens = self._token_limit(request, "max_load_tokens")
+        tracked.max_save_tokens = self._token_limit(request, "max_offload_tokens")
         if request.resumable:
             self._restrict(tracked, 0, "streaming", "A request with streamed input may rewrite its tokens.")
         elif request.lora_request:
@@ -41,17 +44,24 @@ class Admission:
             self._restrict(tracked, length, "media", reason)
         return tracked
 
+    def _token_limit(self, request: Any, name: str) -> int:
+        """Read one of the limits that vLLM's own offloading takes from a request."""
+        params = request.kv_transfer_params
+        limit = params.get(name) if isinstance(params, dict) else None
+        if type(limit) is int and limit >= 0:
+            return limit
+        if limit is not None:
+            shown = printable(repr(limit), limit=80)
+            self._faults.warn(name, f"A request's {name} of {shown} is ignored. Use a whole number from 0.")
+        return sys.maxsize
+
     def _add_adapter(self, tracked: Tracked) -> None:
-        lora = self._config.lora_config
         try:
-            if not self._membership.watches_adapters:
-                raise UnknownWeightsError("this vLLM does not show what its workers load")
             tracked.adapter = self._adapter_files.identify(tracked.request.lora_request)
         except UnknownWeightsError as error:
             self._restrict(tracked, 0, "adapter", f"Its LoRA adapter cannot be identified: {error}.")
             return
-        settings = [repr(getattr(lora, name, None)) for name in ("lora_dtype", "target_modules")]
-        settings.append(repr(getattr(lora, "enable_tower_connector_lora", None)))
+        settings = [repr(value) for value in patches.LORA_SETTINGS.read(self._config.lora_config).values()]
         tracked.base = part_digest(tracked.base, {"adapter": tracked.adapter.digest, "settings": settings})
 
     def _restrict(self, tracked: Tracked, length: int, kind: str, reason: str) -> None:

@@ -1,6 +1,7 @@
 """Which of a request's blocks the pool has, in every rank's part and under any tensor parallel size."""
 
 import functools
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 
 from mooncake_conn.pool.eviction import MAX_CHAIN_BLOCKS, Chain
 from mooncake_conn.pool.groups import Group, alignment, longest_prefix
+from mooncake_conn.pool.segment import slot_bytes
 from mooncake_conn.pool.table import Integers, Table, namespace_key
 
 from .jobs import Adapter, part_namespace
@@ -43,6 +45,8 @@ class Tracked:
     adapter: Adapter | None = None
     max_length: int = MAX_CHAIN_BLOCKS
     shift: int = 0  # A block is named by the hash this far after its own.
+    max_load_tokens: int = sys.maxsize  # Beyond what vLLM's own cache has.
+    max_save_tokens: int = sys.maxsize  # From the start of the prompt.
     seen_splits: set[int] = field(default_factory=set)
     may_save: bool = True
 
@@ -80,6 +84,14 @@ class Catalog:
 
     def num_blocks(self, start: int, end: int) -> int:
         return sum(end // group.stride - start // group.stride for group in self.groups)
+
+    def least_hit_bytes(self) -> int:
+        """Return the memory that the shortest possible hit takes in the pool, over all ranks and groups."""
+        total = 0
+        for parts in self.parts:
+            num_blocks = len(parts.group.needed(self.alignment))
+            total += num_blocks * parts.shards * sum(map(slot_bytes, parts.block_bytes.values()))
+        return total
 
     def locate(self, table: Table, tracked: Tracked, index: int, blocks: range, *, explore: bool = False) -> Integers:
         """Return for each block the number of shards in which it is whole, or 0. Changes nothing in the pool.

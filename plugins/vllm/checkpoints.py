@@ -1,10 +1,15 @@
 """Finds the files that vLLM loaded a model or an adapter from, and digests them."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any
 
-from mooncake_conn.weights import UnknownWeightsError, digest_files, find_files
+from vllm.model_executor.model_loader.weight_utils import filter_files_not_needed_for_inference
+
+from mooncake_conn.weights import UnknownWeightsError, digest_files, find_files, matching_files
+
+from . import compat
 
 _SAFETENSORS, _MISTRAL = "*.safetensors", "consolidated*.safetensors"
 
@@ -19,6 +24,7 @@ _PATTERNS = {
     **dict.fromkeys(("sharded_state", "runai_streamer_sharded"), (_SAFETENSORS,)),
     "gguf": ("*.gguf",),
 }
+_FORMATS_WITHOUT_INDEX = ("runai_streamer", "sharded_state", "runai_streamer_sharded")
 _ADAPTER_PATTERNS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
 
 
@@ -36,9 +42,42 @@ def model_digest(model_config: Any, load_config: Any, load_start_ns: int, model:
     commit = getattr(model_config.hf_config, "_commit_hash", None)
     if commit and not os.path.exists(name) and source.name != commit:
         raise UnknownWeightsError(f"{name} got a new revision after loading began")
-    patterns = getattr(model, "allow_patterns_overrides", None) or _PATTERNS[load_config.load_format]
+    files = _weight_files(source, load_config.load_format, getattr(model, "allow_patterns_overrides", None))
     companions = ["*quant*config.json"] * bool(model_config.quantization) + ["*.py"] * model_config.trust_remote_code
-    return digest_files(find_files(source, patterns, companions), load_start_ns)
+    if source.is_dir():
+        files += [file for pattern in companions for file in matching_files(source, pattern)]
+    return digest_files(files, load_start_ns)
+
+
+def _weight_files(source: Path, load_format: str, pattern_overrides: list[str] | None) -> list[Path]:
+    """Return the files that vLLM's loader reads. With several shards, their index comes last."""
+    if source.is_file():
+        return [source]
+    patterns = pattern_overrides or _PATTERNS[load_format]
+    follows_index = not pattern_overrides and load_format not in _FORMATS_WITHOUT_INDEX
+    for pattern in patterns:
+        files = matching_files(source, pattern)
+        if not pattern.endswith(".safetensors"):
+            if files:
+                return [Path(name) for name in filter_files_not_needed_for_inference(list(map(str, files)))]
+            continue
+        index = source / ("consolidated" if pattern == _MISTRAL else "model")
+        index = index.with_suffix(".safetensors.index.json")
+        may_be_nested = pattern != _MISTRAL and compat.reads_shards_in_subfolders()
+        if follows_index and index.is_file() and (files or may_be_nested):
+            indexed = _indexed_files(index)
+            files = indexed if files or any(file.exists() for file in indexed) else []
+        if files:
+            return [*files, index] if len(files) > 1 and index.is_file() else files
+    raise UnknownWeightsError(f"{source} has no file like {' or '.join(patterns)}")
+
+
+def _indexed_files(index: Path) -> list[Path]:
+    try:
+        names = set(json.loads(index.read_bytes())["weight_map"].values())
+        return [index.parent / name for name in sorted(names)]
+    except (OSError, ValueError, LookupError, AttributeError, TypeError) as error:
+        raise UnknownWeightsError(f"{index} cannot be read ({error!r})") from None
 
 
 def processor_digest(model_config: Any, load_start_ns: int) -> str:

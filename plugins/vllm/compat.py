@@ -1,8 +1,5 @@
-"""All that differs between vLLM's releases, and all that we take from it outside the connector interface."""
+"""All that differs between vLLM's releases."""
 
-import functools
-import inspect
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +11,9 @@ from mooncake_conn.pool.groups import Group
 from .jobs import UnsupportedError
 
 VERSION: str = vllm.__version__.partition("+")[0]
-TESTED_RELEASES = ("0.32", "0.35")
-IS_TESTED = ".".join(VERSION.split(".")[:2]) in TESTED_RELEASES
+RELEASE = ".".join(VERSION.split(".")[:2])
+TESTED_RELEASES = ("0.32", "0.33", "0.34", "0.35")
+IS_TESTED = RELEASE in TESTED_RELEASES
 NULL_BLOCK = 0
 
 FULL, SLIDING, CHUNKED, RECURRENT = "full_attention", "sliding_window", "chunked_local_attention", "mamba"
@@ -81,7 +79,7 @@ def _cache_group(group: Any) -> CacheGroup:
 
 
 def num_unhashed_lookahead_blocks(config: Any) -> int:
-    """A drafter's KV at the end of a block depends on the next token. 0.35 hashes that token, and 0.32 does not."""
+    """A drafter's KV at the end of a block depends on the next token. From 0.35 on vLLM hashes that token too."""
     return int(config.num_prefill_lookahead_tokens > getattr(config, "num_hash_lookahead_tokens", 0))
 
 
@@ -117,18 +115,27 @@ def is_cached_as(block_pool: Any, block_id: int, block_hash: bytes, group: int) 
     )
 
 
-def find_caller(is_wanted: Callable[[Any], bool]) -> Any:
-    """The nearest object with a method on the stack that passes the test. vLLM tells a connector of no owner."""
-    frame = inspect.currentframe()
-    while frame:
-        if "self" in frame.f_code.co_varnames[:1] and is_wanted(caller := frame.f_locals.get("self")):
-            return caller
-        frame = frame.f_back
-    return None
+def is_non_causal(spec: Any) -> bool:
+    """From 0.35 on a spec no longer says, and vLLM turns prefix caching off while it builds the configuration."""
+    return bool(getattr(spec, "non_causal", False))
 
 
-def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Have one object's method, if it has it, call `wrapper(method, *arguments)` instead."""
-    if callable(method := getattr(owner, name, None)):
-        # vLLM reads the signature of a method that a client calls.
-        setattr(owner, name, functools.wraps(method)(lambda *args, **kwargs: wrapper(method, *args, **kwargs)))
+def consumer_allows_bare_media(multimodal: Any) -> bool:
+    """Return the value that vLLM would give `allow_missing_mm_embeddings` for a KV consumer."""
+    return bool(RELEASE == "0.32" or not multimodal.language_model_only or multimodal.enable_mm_embeds)
+
+
+def reads_shards_in_subfolders() -> bool:
+    return RELEASE not in ("0.32", "0.33", "0.34")
+
+
+def request_event_fields(block_pool: Any, request: Any, start: int, end: int) -> dict[str, Any]:
+    """Return the fields of the KV event for one block that follow from its request, as vLLM fills them in."""
+    if hasattr(block_pool, "generate_event_extra_keys"):
+        extra_keys, _ = block_pool.generate_event_extra_keys(request, start, end, 0)
+    else:
+        extra_keys, _ = kv_cache_utils.generate_block_hash_extra_keys(request, start, end, 0)
+    fields = {"extra_keys": kv_cache_utils.to_event_extra_keys([extra_keys]), "session_id": request.session_id}
+    if num_lookahead_tokens := getattr(block_pool, "num_hash_lookahead_tokens", 0):
+        fields["lookahead_token_ids"] = [request.all_token_ids[end : end + num_lookahead_tokens]]
+    return fields

@@ -10,7 +10,7 @@ from mooncake_conn.settings import Settings
 try:
     from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
-    from . import compat
+    from . import compat, launch, patches
     from .log import explain, forward_to_engine
     from .messages import Hello, Report, Step
     from .metrics import PromMetrics, Stats
@@ -24,6 +24,8 @@ except (ImportError, AttributeError) as error:
         "mooncake-conn, or start without --kv-transfer-config."
     ) from error
 
+launch.catch_up()
+
 
 class MooncakeShmConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     """Shares KV blocks with the other engines on this host. Its methods are vLLM's, and for vLLM alone to call."""
@@ -34,7 +36,7 @@ class MooncakeShmConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         forward_to_engine()
         settings = Settings.parse(vllm_config.kv_transfer_config.kv_connector_extra_config)
-        self._outer = compat.find_caller(lambda each: each is not self and isinstance(each, base.KVConnectorBase_V1))
+        self._outer = patches.MULTI_CONNECTOR.find()
         self._bad_blocks: set[int] = set()
         if role == base.KVConnectorRole.SCHEDULER:
             self._scheduler = SchedulerSide(vllm_config, kv_cache_config, settings)
@@ -43,7 +45,7 @@ class MooncakeShmConnector(base.KVConnectorBase_V1, base.SupportsHMA):
                 logger.warning(
                     "vLLM %s is untested (tested: %s). The cache is used if a round trip on its KV tensors succeeds.",
                     compat.VERSION,
-                    " and ".join(compat.TESTED_RELEASES),
+                    ", ".join(compat.TESTED_RELEASES),
                 )
         else:
             self._worker = WorkerSide(vllm_config, kv_cache_config, settings)
@@ -71,11 +73,6 @@ class MooncakeShmConnector(base.KVConnectorBase_V1, base.SupportsHMA):
 
     @property
     def requires_kv_delivery(self) -> bool:
-        return False
-
-    @classmethod
-    def requires_piecewise_for_cudagraph(cls, extra_config: Mapping[str, Any]) -> bool:
-        Settings.parse(extra_config)  # The first chance to refuse a wrong setting, before the model is loaded.
         return False
 
     @classmethod
@@ -143,6 +140,10 @@ class MooncakeShmConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return False, None
 
     request_finished_all_groups = request_finished
+
+    def reset_cache(self) -> None:
+        """Leave the pool alone: other engines use it, and vLLM calls this for every sleep and pause."""
+        self._scheduler.explain_reset()
 
     def has_pending_push_work(self) -> bool:
         return self._scheduler.has_work()

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 from vllm.distributed.kv_events import MEDIUM_CPU, BlockRemoved, BlockStored, KVEventBatch
-from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys, maybe_convert_block_hash, to_event_extra_keys
+from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
 
 from mooncake_conn.pool.store import Store
 
-from . import compat
+from . import compat, patches
 from .catalog import Catalog, Tracked
 
 POLL_SECONDS = 0.25
@@ -26,7 +26,8 @@ class Announcer:
     def __init__(self, config: Any, store: Store) -> None:
         self._is_wanted = bool(config.kv_events_config and config.kv_events_config.enable_kv_cache_events)
         self._store = store
-        self._scheduler = compat.find_caller(lambda caller: hasattr(caller, "make_stats"))
+        self._scheduler: Any = None
+        self._cache_manager: Any = None
         self._catalog: Catalog | None = None
         self._lock = threading.Lock()
         self._announced: dict[Shelf, dict[int, Any]] = {}  # Each block's hash in events, by its key in the table.
@@ -34,6 +35,12 @@ class Announcer:
         self._taken_at = 0.0
         self._ends = threading.Event()
         self._poller: threading.Thread | None = None
+
+    def bind(self, cache_manager: Any) -> None:
+        if self._is_wanted:
+            self._scheduler = patches.SCHEDULER.require()
+            patches.EVENT_METADATA.read(cache_manager)
+            self._cache_manager = cache_manager
 
     def start(self, catalog: Catalog) -> None:
         if self._is_wanted:
@@ -87,7 +94,7 @@ class Announcer:
     def _stored(self, request: Any, index: int, block: int, catalog: Catalog) -> Any:
         stride = catalog.groups[index].stride
         size, hashes = stride * catalog.hash_block_size, request.block_hashes
-        extra_keys, _ = generate_block_hash_extra_keys(request, block * size, (block + 1) * size, 0)
+        kind, sliding_window = self._cache_manager.kv_cache_event_metadata[index]
         adapter = request.lora_request
         return BlockStored(
             block_hashes=[maybe_convert_block_hash(hashes[(block + 1) * stride - 1])],
@@ -97,9 +104,10 @@ class Announcer:
             lora_id=adapter and adapter.adapter_id,
             medium=MEDIUM_CPU,
             lora_name=adapter and adapter.name,
-            extra_keys=to_event_extra_keys([extra_keys]),
             group_idx=index,
-            kv_cache_spec_kind=catalog.parts[index].kind,
+            kv_cache_spec_kind=kind,
+            kv_cache_spec_sliding_window=sliding_window,
+            **compat.request_event_fields(self._cache_manager.block_pool, request, block * size, (block + 1) * size),
         )
 
     def _poll(self, catalog: Catalog) -> None:
@@ -116,9 +124,8 @@ class Announcer:
                     self._remove(shelf, keys.tolist())
             pause = max(POLL_SECONDS, (time.monotonic() - start) / MAX_POLLING_SHARE)
             with self._lock:
-                publisher = getattr(self._scheduler, "kv_event_publisher", None)
-                if self._events and publisher and time.monotonic() - self._taken_at > IDLE_SECONDS:
-                    publisher.publish(KVEventBatch(ts=time.time(), events=self._events))
+                if self._events and time.monotonic() - self._taken_at > IDLE_SECONDS:
+                    self._scheduler.kv_event_publisher.publish(KVEventBatch(ts=time.time(), events=self._events))
                     self._events = []
 
     def _remove(self, shelf: Shelf, keys: list[int]) -> None:

@@ -9,6 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from vllm import envs
+from vllm.model_executor.layers.attention import Attention
+from vllm.platforms import current_platform
 
 from mooncake_conn.identity import MODEL_ID_PREFIX
 from mooncake_conn.pool.directory import SHM_PATH
@@ -16,7 +19,7 @@ from mooncake_conn.pool.segment import FORMAT_VERSION
 from mooncake_conn.settings import Settings
 from mooncake_conn.weights import UnknownWeightsError
 
-from . import checkpoints, compat
+from . import checkpoints, compat, patches
 from .compat import CacheGroup
 from .jobs import UnsupportedError
 from .messages import Split
@@ -26,28 +29,6 @@ _BACKENDS_THAT_SPLIT = frozenset({"FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FL
 _CONFIG_NOISE = frozenset({"_name_or_path", "name_or_path", "_commit_hash", "transformers_version"})
 # These follow the tensor parallel size or the allocation, and change no byte of a block.
 _SPEC_NOISE = frozenset({"num_kv_heads", "page_size_padded", "block_stride_alignment", "num_speculative_blocks"})
-_NOT_CAUSAL = "this model is not causal, so the KV of a prefix depends on what follows it"
-_MULTIMODAL_SETTINGS = (
-    "media_io_kwargs",
-    "mm_processor_kwargs",
-    "mm_device_do_normalize",
-    "mm_hasher_algorithm",
-    "mm_encoder_attn_dtype",
-    "mm_encoder_fp8_scale_path",
-    "video_pruning_rate",
-    "video_pruning_method",
-    "allow_missing_mm_embeddings",
-)
-
-
-def check_set_up(config: Any) -> None:
-    parallel, model = config.parallel_config, config.model_config
-    if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
-        raise UnsupportedError("context parallelism spreads a block's tokens over ranks. Turn it off to share KV")
-    if compat.skips_saves_in_early_stages(config):
-        raise UnsupportedError("this model runner cannot save from a pipeline with speculation. Turn either off")
-    if model.attn_type in ("encoder_only", "encoder_decoder") or model.is_diffusion:
-        raise UnsupportedError(_NOT_CAUSAL)
 
 
 def place(settings: Settings) -> str:
@@ -66,11 +47,11 @@ def model_facts(config: Any, settings: Settings, model: torch.nn.Module | None) 
         "model config": model_config.hf_config.to_dict(),
         "model implementation": model_config.model_impl,
         "long rope": _long_rope(model_config, model),
-        "multimodal": multimodal and {name: getattr(multimodal, name, None) for name in _MULTIMODAL_SETTINGS},
+        "multimodal": multimodal and _multimodal_settings(multimodal),
         "media processor": multimodal and _processor(config, settings),
         "dtype": model_config.dtype,
         "quantization": model_config.quantization,
-        "quantization config": getattr(model_config, "quantization_config", None),
+        "quantization config": model_config.quantization_config,
         "KV cache dtype": cache.cache_dtype,
         "KV sharing fast prefill": cache.kv_sharing_fast_prefill,
         "block size": cache.block_size,
@@ -79,6 +60,8 @@ def model_facts(config: Any, settings: Settings, model: torch.nn.Module | None) 
         "vLLM version": compat.VERSION,
         "format": FORMAT_VERSION,
     }
+    if envs.VLLM_BATCH_INVARIANT:
+        facts["batch invariance"] = True  # Such an engine promises the same bits, which others' KV would break.
     if drafter := drafter_with_kv(config):
         is_own_checkpoint = drafter.model != model_config.model
         facts["drafter"] = {
@@ -89,6 +72,21 @@ def model_facts(config: Any, settings: Settings, model: torch.nn.Module | None) 
             "weights": _weights(config, drafter, settings, None) if is_own_checkpoint else None,
         }
     return {name: _plain(value) for name, value in facts.items()}
+
+
+def device_fact(tensors: Sequence[torch.Tensor]) -> str | None:
+    """Return the kind of GPU if it decides the bytes of KV: kinds differ in how they encode and pack quantized KV."""
+    is_quantized = any(tensor.element_size() == 1 for tensor in tensors)
+    if not tensors or not (is_quantized or envs.VLLM_BATCH_INVARIANT):
+        return None
+    capability = current_platform.get_device_capability(tensors[0].device.index or 0)
+    return capability and f"{current_platform.device_name} {capability.major}.{capability.minor}"
+
+
+def _multimodal_settings(multimodal: Any) -> dict[str, Any]:
+    # The last one changes no KV, but stored blocks carry it. It is a consumer's value whatever the engine's role.
+    settings = patches.MULTIMODAL_SETTINGS.read(multimodal)
+    return settings | {"allow_missing_mm_embeddings": compat.consumer_allows_bare_media(multimodal)}
 
 
 def drafter_with_kv(config: Any) -> Any:
@@ -136,8 +134,6 @@ def _long_rope(model_config: Any, model: torch.nn.Module | None) -> bool:
 def split_of(group: CacheGroup, config: Any, model: torch.nn.Module | None) -> Split:
     modules = config.compilation_config.static_forward_context
     num_ranks = config.parallel_config.tensor_parallel_size
-    if any(getattr(spec, "non_causal", False) for spec in group.specs.values()):
-        raise UnsupportedError(_NOT_CAUSAL)
     if group.kind == compat.RECURRENT:
         return Split(1 if all(spec.tp_replicated for spec in group.specs.values()) else num_ranks, heads=0)
     # With more ranks than heads, neighbouring ranks hold the same one. The most heads of any layer is the safe count.
@@ -185,7 +181,9 @@ def layer_facts(group: CacheGroup, tensors: Mapping[str, torch.Tensor], shards: 
 
 
 def _scales(module: Any) -> list[float | list[float]]:
-    scales = [getattr(module, name, None) for name in ("_k_scale", "_v_scale")]
+    if isinstance(module, Attention):
+        patches.KV_SCALES.read(module)  # Other kinds of layer may have none.
+    scales = [getattr(module, name, None) for name in patches.KV_SCALES.names]
     return [float(each) if each.numel() == 1 else each.flatten().tolist() for each in scales if each is not None]
 
 

@@ -21,6 +21,7 @@ _WARNINGS = {
         "A LoRA adapter's files are not what this engine has loaded or cached, so its requests miss. Load the adapter "
         "again, then reset vLLM's prefix cache."
     ),
+    "unchecked": "There was no memory to check the weights, so one step's loads and saves were skipped.",
     "staging": "Saves come faster than the pool takes them, so some wait or are skipped.",
 }
 

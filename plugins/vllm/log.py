@@ -5,6 +5,7 @@ import logging
 from mooncake_conn.errors import logger, printable
 
 from .jobs import UnsupportedError
+from .patches import MissingNameError
 
 _engine_logger = logging.getLogger("vllm.mooncake_conn")
 
@@ -27,7 +28,7 @@ def forward_to_engine() -> None:
 
 def explain(error: Exception) -> str:
     """Say why the cache is off. An error that we did not foresee is logged with its traceback."""
-    if isinstance(error, UnsupportedError):
+    if isinstance(error, UnsupportedError | MissingNameError):
         return printable(error, limit=2000)
     logger.error("Unexpected error.", exc_info=error)
     return f"it met an unexpected error, {printable(repr(error))}. Use a tested release of vLLM, or report this"

@@ -15,7 +15,7 @@ from mooncake_conn.pool.records import Record, read_records
 from mooncake_conn.pool.store import Store
 from mooncake_conn.settings import format_size
 
-from . import compat, fingerprint
+from . import compat, fingerprint, verdict
 from .catalog import Catalog, Parts
 from .jobs import UnsupportedError
 from .messages import Hello
@@ -34,7 +34,6 @@ class Membership:
         self._started = time.time()
         self._problem: str | None = None
         self.has_met_workers = False
-        self.watches_weights = self.watches_adapters = False
         self.facts: dict[str, Any] = {}
         self.base = b""
         self.remark = ""  # Ends the start-up line.
@@ -51,8 +50,6 @@ class Membership:
 
     def meet_workers(self, hellos: Sequence[Hello]) -> None:
         self.has_met_workers = True
-        self.watches_weights = all(hello.watches_weights for hello in hellos)
-        self.watches_adapters = all(hello.watches_adapters for hello in hellos)
         for hello in hellos:
             for name, value in hello.facts.items() if hello.rank == 0 else ():
                 self.facts[name] = self.facts[name] | value if name in self.facts else value
@@ -88,6 +85,7 @@ class Membership:
         for hello in hellos:
             if hello.problem:
                 raise UnsupportedError(hello.problem)
+        verdict.check_config(self._config)
         num_ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
         if len(hellos) != num_ranks or any(hello.place != place for hello in hellos):
             raise UnsupportedError(
@@ -97,8 +95,10 @@ class Membership:
         splits_by_head = all(split.heads for hello in hellos for split in hello.splits.values())
         hash_block_size = self._cache_config.hash_block_size
         self.facts["hash block size"] = hash_block_size
-        if not splits_by_head:
+        if not splits_by_head or self.facts.get("batch invariance"):
             self.facts["tensor parallel size"] = parallel.tensor_parallel_size
+        if devices := sorted({hello.device for hello in hellos if hello.device}):
+            self.facts["kind of GPU"] = ", ".join(devices)
         parts = []
         for index, group in enumerate(compat.cache_groups(self._cache_config)):
             holders = [hello for hello in hellos if index in hello.splits]
@@ -120,7 +120,7 @@ class Membership:
             logger.warning("%s", self._problem)
         self._store.join(Record(self.base, self.facts, self._describe_engine()))
         if self.catalog:
-            self._greet()
+            self._greet(self.catalog)
 
     def _describe_engine(self) -> dict[str, Any]:
         catalog, name, settings = self.catalog, self._config.model_config.served_model_name, self._store.settings
@@ -140,15 +140,26 @@ class Membership:
             engine["path"] = self._config.model_config.model
         if catalog:
             engine["hash_block_size"] = catalog.hash_block_size
+            engine["block_bytes"] = catalog.least_hit_bytes()
             engine["groups"] = [
                 vars(parts.group) | {"namespaces": catalog.namespaces(self.base, index, parts.shards)}
                 for index, parts in enumerate(catalog.parts)
             ]
         return engine
 
-    def _greet(self) -> None:
+    def _greet(self, catalog: Catalog) -> None:
         with self._store.attempt() as slots:
             if not slots:
+                return
+            if not slots.can_hold(catalog.least_hit_bytes()):
+                logger.warning(
+                    "This engine shares nothing until pool %r is larger: its capacity is %s, and the shortest hit "
+                    "takes %s. Raise it with %s.",
+                    self._store.settings.pool,
+                    format_size(slots.table.capacity),
+                    format_size(catalog.least_hit_bytes()),
+                    self._store.settings.command("resize SIZE"),
+                )
                 return
             model, rows = self.base[:MODEL_DIGEST_BYTES], slots.table.rows
             others = [

@@ -29,8 +29,7 @@ class Hello(KVConnectorHandshakeMetadata):
     place: str = ""  # Tells which shared memory it sees.
     facts: dict[str, Any] = field(default_factory=dict)
     splits: dict[int, Split] = field(default_factory=dict)  # By cache group, for those with layers in this stage.
-    watches_weights: bool = False
-    watches_adapters: bool = False
+    device: str | None = None  # The kind of GPU, where that decides the bytes of KV.
     problem: str | None = None
 
 

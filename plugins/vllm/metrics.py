@@ -15,7 +15,7 @@ from mooncake_conn.tiers import mover
 PREFIX = "vllm:mooncake_conn_"
 GAUGE_SECONDS = 1.0
 
-_FAULTS = ("damaged", "untrusted", "adapter", "off", "error")
+_FAULTS = ("damaged", "untrusted", "adapter", "unchecked", "off", "error")
 REASONS = {
     "failed_loads": ("missing", "busy", "unplanned", *_FAULTS),
     "skipped_saves": ("full", "staging", *_FAULTS[1:]),

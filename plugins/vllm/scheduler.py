@@ -2,14 +2,16 @@
 
 import contextlib
 import math
+import time
 from collections.abc import Sequence
 from typing import Any
 
+from mooncake_conn.errors import REPEAT_AFTER_SECONDS, logger
 from mooncake_conn.pool.slots import Slots
 from mooncake_conn.pool.store import Store
 from mooncake_conn.settings import Settings
 
-from . import compat
+from . import compat, patches
 from .admission import Admission
 from .catalog import Catalog, Tracked
 from .events import Announcer
@@ -42,13 +44,15 @@ class SchedulerSide:
         self._reset_step = 0
         self._doubt_until: float = 0  # The last step in which a hit in vLLM's own cache may be garbage.
         self._core: Any = None
+        self._explain_reset_after = 0.0
         self._planner: Planner
 
     def bind(self, cache_manager: Any) -> None:
         self._states.block_pool = cache_manager.block_pool
-        compat.around(cache_manager, "reset_prefix_cache", self._while_resetting)
-        self._core = compat.find_caller(lambda caller: hasattr(caller, "model_executor"))
-        compat.around(self._core, "collective_rpc", self._while_calling_workers)
+        patches.RESET_PREFIX_CACHE.wrap(cache_manager, self._while_resetting)
+        self._core = patches.ENGINE_CORE.require()
+        patches.CALL_WORKERS.wrap(self._core, self._while_calling_workers)
+        self._announcer.bind(cache_manager)
 
     def meet_workers(self, hellos: Sequence[Hello]) -> None:
         if not self.membership.has_met_workers:  # vLLM shakes hands again after a sleep.
@@ -62,6 +66,15 @@ class SchedulerSide:
         self.membership.leave(reason)
         self._remote.set_identity(None)
         self._announcer.withdraw()
+
+    def explain_reset(self) -> None:
+        if self.membership.catalog and time.monotonic() >= self._explain_reset_after:
+            self._explain_reset_after = time.monotonic() + REPEAT_AFTER_SECONDS
+            logger.info(
+                "A reset leaves pool %r as it is, since other engines use it. To drop its blocks, run %s.",
+                self._store.settings.pool,
+                self._store.settings.command("clear"),
+            )
 
     # Loading.
 
@@ -81,7 +94,8 @@ class SchedulerSide:
             return None
         # vLLM steps back one token from a whole hit. A recurrent state or a window cannot follow it.
         num_spare_tokens = any(group.window for group in catalog.groups)
-        limit = min(len(tracked.names()), (request.num_tokens - num_spare_tokens) // size)
+        max_hit_tokens = min(request.num_tokens - num_spare_tokens, num_local_tokens + tracked.max_load_tokens)
+        limit = min(len(tracked.names()), max_hit_tokens // size)
         start, limit = num_local_tokens // size, limit - limit % catalog.alignment
         end = start
         with self._store.attempt() as slots:
@@ -146,6 +160,7 @@ class SchedulerSide:
                 # Beyond `num_tokens` are drafts and placeholders. A drafter's KV needs the tokens after it.
                 num_ready = min(request.num_computed_tokens + num_scheduled, request.num_tokens - bool(lookahead))
                 end = max(end, min((num_ready - max(lookahead - 1, 0)) // catalog.hash_block_size, tracked.length))
+                end = min(end, tracked.max_save_tokens // catalog.hash_block_size)
             if end > tracked.num_planned or request_id in states:
                 with self._store.attempt() as slots:
                     if slots:
@@ -270,7 +285,7 @@ class SchedulerSide:
         if is_done := reset(*args, **kwargs):
             self._reset_step, self._doubt_until = self._step.number, 0
             self._announcer.forget()
-        if is_done and self._core and self.membership.catalog and self.membership.watches_weights:
+        if is_done and self.membership.catalog:
             with contextlib.suppress(Exception):
                 self._core.model_executor.collective_rpc(CHECK_CALL)
                 return is_done

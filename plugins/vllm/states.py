@@ -35,7 +35,7 @@ class BoundaryStates:
                 stride = catalog.groups[offer.group].stride
                 num_blocks, rest = divmod(offer.num_tokens, stride * catalog.hash_block_size)
                 end = num_blocks * stride
-                if rest or end > tracked.max_length:
+                if rest or end > tracked.max_length or offer.num_tokens > tracked.max_save_tokens:
                     continue
                 if end > tracked.length:  # Its name needs tokens that are yet to come.
                     self._waiting.setdefault(tracked, []).append(offer)

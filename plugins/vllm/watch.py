@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 
-from . import compat
+from . import patches
+from .tensor_digest import as_words, tensor_digest
 
-# Some platforms repack weights out of sight of any checksum, so a call that loads weights counts as a change.
-_LOADING_CALLS = ("reload_weights", "update_weights", "reset_weights", "start_weight_update", "load_model")
-_SUSPECT_CALLS = ("apply_model", "wake_up")
+OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
 
 # Other buffers may be scratch space.
 _LASTING_BUFFERS = ("cos_sin_cache", "_q_scale", "_k_scale", "_v_scale")
@@ -35,13 +34,12 @@ class WeightsWatch:
         self._sample_after = 0.0
         self._places: list[tuple[torch.nn.Module, str]] | None = None
         self._stream: Any = None
-        for owner in (worker, worker.model_runner):
-            for name in _LOADING_CALLS:
-                compat.around(owner, name, self._while_loading)
-        compat.around(self._model, "load_weights", self._while_loading)
-        for name in _SUSPECT_CALLS:
-            compat.around(worker, name, self._while_suspect)
-        compat.around(worker, "sleep", self._while_falling_asleep)
+        # Some platforms repack weights out of sight of any checksum, so a call that loads weights counts as a change.
+        patches.WORKER_LOADS_WEIGHTS.wrap(worker, self._while_loading)
+        patches.RUNNER_LOADS_WEIGHTS.wrap(worker.model_runner, self._while_loading)
+        patches.MODEL_LOADS_WEIGHTS.wrap(self._model, self._while_loading)
+        patches.WORKER_MAY_CHANGE_WEIGHTS.wrap(worker, self._while_suspect)
+        patches.WORKER_SLEEPS.wrap(worker, self._while_falling_asleep)
         setattr(worker, CHECK_CALL, self._check_now)
 
     def start(self) -> None:
@@ -61,12 +59,17 @@ class WeightsWatch:
         self._sample_after = 0
 
     def change(self) -> str | None:
-        """Say how the weights have changed, if they have. There is no way back."""
+        """Say how the weights have changed, if they have. There is no way back.
+
+        Raise one of OUT_OF_MEMORY if the check could not run. It then stays due.
+        """
         if self._change is None and (self._is_suspect or time.monotonic() >= self._sample_after):
             try:
                 is_same = self._sample() == self._samples and (
                     not self._is_suspect or self._checksum() == self._checksums
                 )
+            except OUT_OF_MEMORY:
+                raise
             except (AttributeError, RuntimeError):  # A parameter is gone, or has become another kind of tensor.
                 is_same = False
             self._change = None if is_same else "its model is not as it was loaded"
@@ -76,7 +79,8 @@ class WeightsWatch:
     def _check_now(self) -> None:
         self.suspect()
         if not self._has_slept:  # Otherwise the weights may be unmapped, so wait for a step that needs them.
-            self.change()
+            with contextlib.suppress(*OUT_OF_MEMORY):
+                self.change()
 
     def _while_falling_asleep(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._has_slept = True
@@ -100,7 +104,7 @@ class WeightsWatch:
                 continue  # They move between ranks.
             for name, parameter in module.named_parameters(recurse=False):
                 with contextlib.suppress(Exception):  # Not every subclass of a tensor has plain bytes.
-                    if not parameter.is_meta and len(_words(parameter)):
+                    if not parameter.is_meta and len(as_words(parameter)):
                         yield module, name
 
     def _checksum(self) -> list[object]:
@@ -113,19 +117,13 @@ class WeightsWatch:
         code = [
             (type(each), vars(each).get("forward"), *each._forward_pre_hooks, *each._forward_hooks) for each in modules
         ]
-        return [*_to_host(_words(each).sum().view(1) for each in tensors if not each.is_meta), *code]
+        return [*_to_host(tensor_digest(each) for each in tensors if not each.is_meta), *code]
 
     def _sample(self) -> list[int]:
         # On a stream of its own, so that reading the result does not wait for the model.
         with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
-            words = (_words(getattr(module, name)) for module, name in self._sampled)
+            words = (as_words(getattr(module, name)) for module, name in self._sampled)
             return _to_host(each[:: len(each) // NUM_SAMPLED_WORDS | 1] for each in words)
-
-
-def _words(parameter: torch.Tensor) -> torch.Tensor:
-    flat = parameter.detach().as_strided((parameter.numel(),), (1,))
-    is_aligned = not (flat.nbytes | int(flat.storage_offset()) * flat.element_size()) % 8
-    return flat.view(torch.int64 if is_aligned else torch.uint8)
 
 
 def _to_host(tensors: Iterable[torch.Tensor]) -> list[int]:

@@ -9,14 +9,14 @@ from vllm.distributed import parallel_state
 from mooncake_conn.pool.store import Store
 from mooncake_conn.settings import Settings
 
-from . import compat, fingerprint, staging
+from . import compat, fingerprint, patches, staging, verdict
 from .adapters import LoadedAdapters
 from .copier import Copier
 from .jobs import Job, Result, UnsupportedError
 from .log import explain
 from .messages import Hello, Report, Step
 from .pages import Layer, Pages, check_round_trip
-from .watch import WeightsWatch
+from .watch import OUT_OF_MEMORY, WeightsWatch
 
 
 class EndedLoads(NamedTuple):
@@ -34,8 +34,10 @@ class WorkerSide:
         self._hello = Hello(stage, rank)
         self._layers: dict[int, dict[str, Layer]] = {}
         self._copier: Copier | None = None
+        self._model: torch.nn.Module | None = None
         self._watch: WeightsWatch | None = None
-        self._adapters = LoadedAdapters(None)
+        self._are_weights_checked = True
+        self._adapters = LoadedAdapters()
         self._step_blocks: dict[int, tuple[int, int]] = {}
         self._staging: torch.Tensor | None = None
         self._loads: dict[int, Job] = {}
@@ -65,10 +67,18 @@ class WorkerSide:
                 self._watch.suspect()
             if step.follows_idle:
                 self._watch.sample_soon()
-            if (step.loads or step.saves) and not self._hello.problem and (change := self._watch.change()):
-                self._stop(
-                    UnsupportedError(f"its weights have changed: {change}. Restart it on the new weights' files")
-                )
+            if (step.loads or step.saves) and not self._hello.problem:
+                self._check_weights(self._watch)
+
+    def _check_weights(self, watch: WeightsWatch) -> None:
+        try:
+            change = watch.change()
+        except OUT_OF_MEMORY:
+            self._are_weights_checked = False
+            return
+        self._are_weights_checked = True
+        if change:
+            self._stop(UnsupportedError(f"its weights have changed: {change}. Restart it on the new weights' files"))
 
     def load(self, step: Step) -> None:
         for job in step.loads:
@@ -115,8 +125,15 @@ class WorkerSide:
         self._store.close()
 
     def _admit(self, job: Job, *, is_adapter_right: bool) -> bool:
-        is_on = self._copier and not self._hello.problem
-        fault = "off" if not is_on else "adapter" if not is_adapter_right else None if job.transfers else "unplanned"
+        fault = None
+        if not self._copier or self._hello.problem:
+            fault = "off"
+        elif not self._are_weights_checked:
+            fault = "unchecked"
+        elif not is_adapter_right:
+            fault = "adapter"
+        elif not job.transfers:
+            fault = "unplanned"
         if fault:
             self._report.results.append(Result(job.id, fault=fault))
         return fault is None
@@ -127,31 +144,31 @@ class WorkerSide:
 
     def _describe(self, tensors: Mapping[str, torch.Tensor]) -> None:
         config, hello = self._config, self._hello
-        fingerprint.check_set_up(config)
-        worker = compat.find_caller(lambda caller: hasattr(caller, "model_runner") and hasattr(caller, "get_model"))
-        model = worker.get_model() if worker else None
+        verdict.check_config(config)
+        groups = compat.cache_groups(self._cache_config)
+        specs = {name: spec for group in groups for name, spec in group.specs.items()}
+        modules = config.compilation_config.static_forward_context
+        verdict.check_layers(specs.values(), [modules[name] for name in specs])
         if not hello.place:  # vLLM registers again when it has moved its tensors.
+            worker = patches.WORKER.require()
+            self._model = worker.get_model()
             hello.place = fingerprint.place(self._settings)
-            if worker:
-                self._watch, hello.watches_weights = WeightsWatch(worker, config), True
-                manager = getattr(worker.model_runner, "lora_manager", None)
-                self._adapters, hello.watches_adapters = LoadedAdapters(manager), hasattr(manager, "_load_adapter")
-            elif not self._settings.model_id:
-                raise UnsupportedError(
-                    "this vLLM's worker cannot be watched for new weights. Vouch for them with the setting 'model_id'"
-                )
+            self._watch = WeightsWatch(worker, config)
+            if config.lora_config:
+                self._adapters.watch(worker.model_runner)
             if (hello.stage, hello.rank) == (0, 0):
-                hello.facts = fingerprint.model_facts(config, self._settings, model)
-        for index, group in enumerate(compat.cache_groups(self._cache_config)):
+                hello.facts = fingerprint.model_facts(config, self._settings, self._model)
+        for index, group in enumerate(groups):
             if group.specs:
                 layers = {name: _layer(tensors[name], spec) for name, spec in group.specs.items()}
                 block_bytes = Pages.of(layers).block_bytes  # This refuses an unknown layout.
                 self._layers[index] = layers
-                hello.splits[index] = fingerprint.split_of(group, config, model)._replace(block_bytes=block_bytes)
+                hello.splits[index] = fingerprint.split_of(group, config, self._model)._replace(block_bytes=block_bytes)
                 for name, facts in fingerprint.layer_facts(group, tensors, hello.splits[index].shards, config).items():
                     hello.facts.setdefault(name, {})[f"stage {hello.stage} group {index}"] = facts
                 num_blocks = -(-config.scheduler_config.max_num_batched_tokens // group.block_size)
                 self._step_blocks[index] = block_bytes, num_blocks
+        hello.device = fingerprint.device_fact([tensors[name] for name in specs])
         if compat.sizes_cache_after_warm_up(config):
             self._reserve_staging()  # Now, since vLLM will give all that is free then to its KV cache.
         if self._copier:

@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 from mooncake_conn import block_hashes
+from tests.plugins.rig import prompt
 
 BLOCK = 16
 
@@ -49,6 +50,23 @@ def hit(engine, tokens, **options):
     result = serve(engine, tokens, **options)
     assert result.hit == result.reused
     return result.hit
+
+
+def only_warning(engine):
+    (warning,) = engine.messages("WARNING")
+    assert warning.startswith("mooncake-conn: ") and "\n" not in warning
+    return warning
+
+
+def assert_serves_without_the_cache(engine, pool_name, *words):
+    for _ in range(2):
+        engine.reset_prefix_cache()
+        result = engine.generate(prompt(40), 3)
+        assert (result.reused, result.tokens) == (0, result.expected)
+    engine.assert_idle()
+    assert all(word in only_warning(engine) for word in words), only_warning(engine)
+    assert segments(pool_name) == []
+    assert engine.connector is None or gauges(engine)["sharing"] == 0
 
 
 def ours(connector):

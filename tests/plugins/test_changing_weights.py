@@ -8,7 +8,7 @@ from vllm.lora.request import LoRARequest
 
 from mooncake_conn_plugins.vllm import watch
 from tests.plugins.rig import prompt
-from tests.plugins.support import faults, gauges, hit, segments, serve
+from tests.plugins.support import faults, gauges, hit, only_warning, segments, serve
 
 
 def nudge(model):
@@ -90,7 +90,49 @@ def test_a_reset_a_sleep_or_a_look_at_unchanged_weights_keeps_sharing(make_engin
     engine.reset_prefix_cache(reset_running_requests=True, reset_connector=True)  # What sleep does.
     engine.workers[0].connector.register_kv_caches(engine.workers[0].kv_caches)
     engine.connector.set_xfer_handshake_metadata_pp_aware(engine.workers[0].get_kv_connector_handshake_metadata())
-    assert (hit(engine, prompt(40)), len(engine.messages())) == (32, 1)
+    assert (hit(engine, prompt(40)), engine.messages("WARNING")) == (32, [])
+
+
+def test_a_reset_of_the_connector_says_once_that_the_pool_stays(make_engine, pool_name):
+    engine = make_engine()
+    serve(engine, prompt(40))
+    for _ in range(2):
+        engine.reset_prefix_cache(reset_connector=True)
+    _, message = engine.messages()
+    assert f"leaves pool '{pool_name}' as it is" in message
+    assert f"`mooncake-conn clear --pool {pool_name}`" in message
+    assert hit(engine, prompt(40)) == 32
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda weight: weight.copy_(weight[[1, 0, 2, 3]]),
+        lambda weight: weight.copy_(weight[:, [2, 3, 0, 1]]),
+        lambda weight: weight[:2, 1].neg_(),
+    ],
+    ids=["rows swapped", "columns swapped", "two signs"],
+)
+def test_a_change_that_keeps_the_sum_of_the_bytes_is_noticed(make_engine, monkeypatch, change):
+    monkeypatch.setattr(watch, "NUM_SAMPLED_PARAMETERS", 0)
+    engine = make_engine()
+    serve(engine, prompt(40))
+    change(engine.workers[0].model.weight.data)
+    assert (hit(engine, prompt(40)), gauges(engine)["sharing"]) == (0, 0)
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_a_check_without_memory_skips_its_steps_jobs_and_runs_again(make_engine, is_changed):
+    engine = make_engine()
+    serve(engine, prompt(40))
+    if is_changed:
+        engine.workers[0].model.register_forward_hook(print)  # Only the whole check can see this.
+    with mock.patch.object(torch, "arange", side_effect=torch.OutOfMemoryError):
+        assert hit(engine, prompt(60)) == 0
+    assert faults(engine) == {"failed_loads unchecked": 1, "skipped_saves unchecked": 1}
+    assert "no memory to check the weights" in only_warning(engine)
+    assert (serve(engine, prompt(20, seed=1)).hit, gauges(engine)["sharing"]) == (0, int(not is_changed))
+    assert hit(engine, prompt(60)) == (0 if is_changed else 32)
 
 
 @pytest.fixture

@@ -9,11 +9,11 @@ import pytest
 
 from mooncake_conn import Pool
 from mooncake_conn.pool.audit import audit
-from tests.plugins.rig import IS_0_32, prompt
+from tests.plugins.rig import HASHES_LOOKAHEAD, RELEASE, prompt
 from tests.plugins.support import assert_nothing_left, counts, segments
 
 NUM_SEEDS = int(os.environ.get("CHAOS_SEEDS", "1"))
-EAGLE = {"speculation": "eagle", "draft_looks_ahead": not IS_0_32}
+EAGLE = {"speculation": "eagle", "draft_looks_ahead": HASHES_LOOKAHEAD}
 SET_UPS = [
     {},
     {"prefix_caching": False},
@@ -25,7 +25,7 @@ SET_UPS = [
     {"shape": "recurrent", "num_blocks": 10},
     {"shape": "mixed_blocks"},
     {"layout": "LHBNC", "engine_args": {"scheduling_policy": "priority"}},
-    *([] if IS_0_32 else [{"engine_args": {"max_num_inflight_kv_loads": 2}}]),
+    *([] if RELEASE < 35 else [{"engine_args": {"max_num_inflight_kv_loads": 2}}]),
     EAGLE,
     EAGLE | {"shape": "hybrid", "num_blocks": 40},
     EAGLE | {"shape": "sliding"},

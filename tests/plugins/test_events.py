@@ -93,3 +93,22 @@ def test_an_engine_that_stops_sharing_withdraws_its_blocks(make_routed):
     engine.workers[0].reload_weights()
     serve(engine, prompt(40, seed=1))
     engine.router.await_count(0)
+
+
+@pytest.mark.every_release
+@pytest.mark.parametrize(
+    "options", [{"shape": "sliding"}, {"shape": "mla"}, {"shape": "chunked"}, {"speculation": "eagle"}], ids=str
+)
+def test_every_field_of_a_stored_block_equals_that_in_vllms_own_event(make_routed, options):
+    engine = make_routed(**options)
+    stored = []
+    engine.router.publish = lambda batch: stored.extend(e for e in batch.events if isinstance(e, BlockStored))
+    serve(engine, prompt(70), salt="a")
+    own = {(e.group_idx, name): (e, i) for e in stored if e.medium == "GPU" for i, name in enumerate(e.block_hashes)}
+    ours = [event for event in stored if event.medium == "CPU" and (event.group_idx, *event.block_hashes) in own]
+    assert {event.group_idx for event in ours} == {group for group, _ in own}
+    for event in ours:
+        theirs, index = own[event.group_idx, *event.block_hashes]
+        for field in set(BlockStored.__struct_fields__) - {"medium", "parent_block_hash", "token_ids"}:
+            expected = getattr(theirs, field)
+            assert getattr(event, field) == ([expected[index]] if isinstance(expected, list) else expected), field

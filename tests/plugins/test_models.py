@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.plugins.rig import IS_0_32, LAYOUTS, SHAPES, prompt
+from tests.plugins.rig import HASHES_LOOKAHEAD, LAYOUTS, SHAPES, prompt
 from tests.plugins.support import counts, faults, hit, segments, serve
 
 ALL_FULL = ("full", "mla", "mixed_heads", "padded", "shared_kv")
@@ -13,6 +13,7 @@ def stored_bytes(engine):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.every_release
 def test_every_shape_shares_a_prompt_on_and_off_a_block_boundary(make_engine, either_copier, shape):
     first, second = make_engine(shape=shape), make_engine(shape=shape)
     on_boundary = 127 if shape in ALL_FULL else 96 if shape == "mixed_blocks" else 112
@@ -47,6 +48,7 @@ def test_blocks_hit_across_tensor_parallel_sizes(make_engine, either_copier, opt
     assert not any(engine.messages("WARNING") for engine in engines)
 
 
+@pytest.mark.every_release
 def test_a_chain_written_under_several_splits_hits_whole(make_engine):
     for tp, length in ((2, 40), (1, 70), (4, 100)):
         serve(make_engine(tp=tp), prompt(length))
@@ -135,11 +137,12 @@ def test_ngram_speculation_saves_no_draft_and_shares_with_a_plain_engine(make_en
 def test_a_drafters_blocks_hit_only_if_the_next_token_agrees(make_engine, either_copier, shape, speculation):
     first, second = (make_engine(shape=shape, speculation=speculation) for _ in range(2))
     serve(first, prompt(100))
-    assert hit(second, prompt(100)) == (80 if IS_0_32 else 96)
+    assert hit(second, prompt(100)) == (96 if HASHES_LOOKAHEAD else 80)
     assert hit(second, prompt(64) + prompt(40, seed=1)) == (0 if shape == "hybrid" else 48)
 
 
 @pytest.mark.parametrize("options", [{"async_scheduling": True}, {"legacy_runner": True}, {"tp": 2}], ids=str)
+@pytest.mark.every_release
 def test_a_drafters_generated_blocks_hit(make_engine, options):
     reply = serve(make_engine(speculation="eagle", **options), prompt(20), max_tokens=90).tokens
-    assert hit(make_engine(speculation="eagle"), prompt(20) + reply) == (80 if IS_0_32 else 96)
+    assert hit(make_engine(speculation="eagle"), prompt(20) + reply) == (96 if HASHES_LOOKAHEAD else 80)

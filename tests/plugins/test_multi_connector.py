@@ -57,6 +57,7 @@ def make_multi(make_engine, pool_name):
 
 
 @pytest.mark.parametrize("ours_first", [False, True])
+@pytest.mark.every_release
 def test_each_connector_gets_its_own_handshake_and_we_share(make_engine, make_multi, ours_first):
     serve(make_engine(), prompt(70))
     engine = make_multi(ours_first=ours_first, tp=2)

@@ -9,7 +9,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.distributed.parallel_state import get_tp_group
 from vllm.lora.request import LoRARequest
 
-from tests.plugins.rig import IS_0_32, LAYOUTS, SHAPES, Media, WrongKVError, multi_connector, prompt
+from tests.plugins.rig import HASHES_LOOKAHEAD, LAYOUTS, SHAPES, Media, WrongKVError, multi_connector, prompt
 
 pytestmark = pytest.mark.scheduler
 
@@ -122,7 +122,7 @@ def test_vllms_own_prefix_cache_and_preemption_read_only_right_bytes(make_engine
     "options",
     [
         {"tp": 2, "pp": 2},
-        {"speculation": "eagle", "draft_looks_ahead": not IS_0_32},
+        {"speculation": "eagle", "draft_looks_ahead": HASHES_LOOKAHEAD},
         {"prefix_caching": False},
         {"legacy_runner": True},
     ],
@@ -226,7 +226,7 @@ def test_kv_of_another_model_is_caught(make_engine, ours, theirs):
 def test_a_drafters_kv_depends_on_the_next_token(make_engine):
     make_engine(connector=DictConnector, speculation="eagle").generate([*prompt(32), 1])
     engine = make_engine(connector=DictConnector, speculation="eagle")
-    if IS_0_32:
+    if not HASHES_LOOKAHEAD:
         with pytest.raises(WrongKVError, match="position 31"):
             engine.generate([*prompt(32), 2])
     else:  # The hash covers it.

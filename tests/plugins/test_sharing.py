@@ -22,6 +22,7 @@ def test_a_prompt_of_any_length_hits_its_full_blocks_less_one_token(make_engine,
     assert not faults(first) and not faults(second)
 
 
+@pytest.mark.every_release
 def test_counts_are_exact(make_engine, either_copier):
     first, second = make_engine(tp=2), make_engine(tp=2)
     serve(first, prompt(70))
@@ -33,6 +34,7 @@ def test_counts_are_exact(make_engine, either_copier):
 
 
 @pytest.mark.parametrize("async_scheduling", [False, True])
+@pytest.mark.every_release
 def test_the_next_turn_of_a_chat_hits_the_generated_blocks(make_engine, async_scheduling):
     first = make_engine(async_scheduling=async_scheduling)
     reply = serve(first, prompt(20), max_tokens=50).tokens
@@ -95,6 +97,7 @@ def test_roles_are_enforced(make_engine, pool_name):
     assert [hit(engine, prompt(40)) for engine in (producer, producer, consumer)] == [0, 0, 32]
 
 
+@pytest.mark.every_release
 def test_salts_media_and_embeddings_never_cross(make_engine):
     first, second = make_engine(), make_engine()
     inputs = [
@@ -126,6 +129,7 @@ def test_media_named_by_a_counter_never_share(make_engine, pool_name):
     assert faults(first) == {"unshared_requests media": 2}
 
 
+@pytest.mark.every_release
 def test_a_request_for_the_prompts_log_probabilities_computes_it_all_and_still_saves(make_engine):
     first, second = make_engine(), make_engine()
     assert [hit(first, prompt(40), prompt_logprobs=1) for _ in range(2)] == [0, 0]
@@ -143,6 +147,7 @@ def test_a_request_with_streamed_input_is_served_without_the_cache(make_engine, 
     assert (segments(pool_name), faults(engine)) == ([], {"unshared_requests streaming": 1})
 
 
+@pytest.mark.every_release
 def test_a_preempted_request_resumes_from_the_pool(make_engine):
     engine = make_engine(prefix_caching=False, num_blocks=9)
     results = [engine.add(prompt(48, seed=seed), max_tokens=40) for seed in range(2)]

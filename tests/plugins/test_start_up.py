@@ -9,29 +9,14 @@ from vllm.v1.core import kv_cache_utils
 from vllm.v1.engine.utils import _apply_dp_identity_suffix
 
 from mooncake_conn import Pool, SettingError
+from mooncake_conn.cli.main import main
 from mooncake_conn.hashing import ALGORITHMS, CRYPTOGRAPHIC
 from mooncake_conn.pool.records import read_records
 from mooncake_conn_plugins import vllm as plugin
 from mooncake_conn_plugins.vllm import compat, fingerprint, membership, pages, scheduler, worker
+from tests.plugins.rig import Layer, multi_connector, prompt
 from tests.plugins.rig import engine as rig_engine
-from tests.plugins.rig import prompt
-from tests.plugins.support import gauges, hit, segments
-
-
-def only_warning(engine):
-    (warning,) = engine.messages("WARNING")
-    assert warning.startswith("mooncake-conn: ") and "\n" not in warning
-    return warning
-
-
-def assert_serves_without_the_cache(engine, pool_name, *words):
-    for _ in range(2):
-        engine.reset_prefix_cache()
-        result = engine.generate(prompt(40), 3)
-        assert (result.reused, result.tokens) == (0, result.expected)
-    engine.assert_idle()
-    assert all(word in only_warning(engine) for word in words), only_warning(engine)
-    assert (segments(pool_name), gauges(engine)["sharing"]) == ([], 0)
+from tests.plugins.support import assert_serves_without_the_cache, gauges, hit, only_warning, segments
 
 
 def test_one_line_says_what_is_already_there(make_engine, pool_name):
@@ -173,9 +158,25 @@ def test_a_dead_neighbour_is_not_warned_of(make_engine):
     assert make_engine().messages("WARNING") == []
 
 
-def test_a_misspelt_setting_stops_start_up_with_a_suggestion(make_engine):
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_misspelt_setting_stops_start_up_before_any_worker_exists(make_engine, monkeypatch, is_nested):
+    executor = mock.Mock()
+    monkeypatch.setattr(rig_engine.RigExecutor, "__init__", executor)
+    options = {"connector": multi_connector(("MooncakeShmConnector", {"capcity": "1GiB"}))} if is_nested else {}
     with pytest.raises(SettingError, match="'capcity'.*'1GiB'.*nearest valid choice is 'capacity'"):
-        make_engine({"capcity": "1GiB"})
+        make_engine({"capcity": "1GiB"}, **options)
+    executor.assert_not_called()
+
+
+def test_a_pool_too_small_for_one_block_is_told_of_and_shares_once_resized(make_engine, pool_name, capsys):
+    engine = make_engine({"capacity": "100KiB"}, shape=(Layer(head_size=1024),))
+    assert "its capacity is 100 KiB, and the shortest hit takes 260 KiB" in only_warning(engine)
+    assert engine.messages("INFO") == []
+    assert main(["doctor", "--pool", pool_name]) == 1
+    assert "resize" in capsys.readouterr().out
+    with Pool(pool_name) as pool:
+        pool.resize("4MiB")
+    assert [hit(engine, prompt(40)) for _ in range(2)] == [0, 32]
 
 
 def test_a_capacity_is_the_hosts_total_whatever_the_ranks(make_engine, pool_name):
@@ -203,34 +204,6 @@ def test_workers_on_another_host_are_told_of(make_engine, pool_name, monkeypatch
 def test_a_recurrent_model_without_prefix_caching_is_told_of(make_engine, pool_name):
     engine = make_engine(shape="hybrid", prefix_caching=False)
     assert_serves_without_the_cache(engine, pool_name, "--enable-prefix-caching")
-
-
-@pytest.mark.parametrize(
-    ("section", "name", "value", "words"),
-    [
-        ("parallel_config", "decode_context_parallel_size", 2, "context parallelism"),
-        ("parallel_config", "prefill_context_parallel_size", 2, "context parallelism"),
-        ("model_config", "attn_type", "encoder_only", "not causal"),
-    ],
-)
-def test_a_set_up_that_cannot_share_is_told_of(make_engine, pool_name, monkeypatch, section, name, value, words):
-    check = fingerprint.check_set_up
-
-    def check_changed(config):
-        changed = mock.Mock(
-            speculative_config=None, parallel_config=config.parallel_config, model_config=config.model_config
-        )
-        fields = {
-            "decode_context_parallel_size": 1,
-            "prefill_context_parallel_size": 1,
-            "is_diffusion": False,
-            "pipeline_parallel_size": 1,
-        }
-        setattr(changed, section, mock.Mock(**fields | {name: value}))
-        check(changed)
-
-    monkeypatch.setattr(fingerprint, "check_set_up", check_changed)
-    assert_serves_without_the_cache(make_engine(), pool_name, words)
 
 
 @pytest.mark.parametrize(

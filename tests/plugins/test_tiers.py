@@ -10,7 +10,7 @@ from vllm.lora.request import LoRARequest
 
 from mooncake_conn import block_hashes
 from mooncake_conn.tiers import mover
-from tests.plugins.rig import IS_0_32, prompt
+from tests.plugins.rig import HASHES_LOOKAHEAD, prompt
 from tests.plugins.rig import engine as rig_engine
 from tests.plugins.support import BLOCK, assert_nothing_left, await_publishing, counts, hit, serve
 from tests.tiers.fixtures import PATIENT
@@ -119,7 +119,7 @@ def test_a_drafters_blocks_hit_only_if_the_next_token_agrees(make_host):
     write(make_host(speculation="eagle"), prompt(100))
     reader = make_host(speculation="eagle")
     assert hit(reader, prompt(64) + prompt(40, seed=1)) == 48
-    assert hit(reader, prompt(100)) == (80 if IS_0_32 else 96)
+    assert hit(reader, prompt(100)) == (96 if HASHES_LOOKAHEAD else 80)
 
 
 def test_an_adapters_blocks_hit_for_the_same_weights_only(make_host, tmp_path):

@@ -26,11 +26,12 @@ from tests.plugins.rig.engine import Engine, Result, multi_connector, prompt  # 
 from tests.plugins.rig.forward import WrongKVError  # noqa: E402
 from tests.plugins.rig.options import LAYOUTS, SHAPES, Layer, Options  # noqa: E402
 from tests.plugins.rig.sequence import Media  # noqa: E402
-from tests.plugins.rig.versions import IS_0_32  # noqa: E402
+from tests.plugins.rig.versions import HASHES_LOOKAHEAD, RELEASE  # noqa: E402
 
 __all__ = [
-    "IS_0_32",
+    "HASHES_LOOKAHEAD",
     "LAYOUTS",
+    "RELEASE",
     "SHAPES",
     "Engine",
     "Layer",

@@ -68,7 +68,8 @@ class LogRouter(logging.Handler):
         self.records = []
 
     def emit(self, record):
-        self.records.append(record)
+        if record not in self.records[-1:]:  # At start-up it may listen on two loggers.
+            self.records.append(record)
 
 
 LOG_ROUTER = LogRouter()
@@ -113,10 +114,12 @@ class Engine:
             self.active(),
             versions.runner_choice(self.options.legacy_runner),
             # The CPU platform would turn off async scheduling, and the core's last steps change the whole process.
-            mock.patch.object(type(current_platform), "check_and_update_config"),
+            mock.patch.object(type(current_platform), "check_and_update_config", side_effect=self.options.platform),
             mock.patch.multiple(core, freeze_gc_heap=mock.DEFAULT, enable_envs_cache=mock.DEFAULT),
         ):
+            logging.getLogger("vllm.mooncake_conn").addHandler(LOG_ROUTER)
             self.config = make_config(folder, self.options, RigExecutor)
+            logging.getLogger("vllm.mooncake_conn").removeHandler(LOG_ROUTER)
             logging.getLogger("vllm").addHandler(LOG_ROUTER)  # Making a config can reset the handlers.
             executor = RigExecutor(self.config, self.options, self._sequences)
             self._cleanup.callback(executor.shutdown)

@@ -38,6 +38,7 @@ class RigModel(torch.nn.Module):
 
 for name, traits in {
     "RigForCausalLM": {},
+    "RigMediaForCausalLM": {"supports_multimodal": True},
     "EagleRigForCausalLM": {},
     "RigHybridForCausalLM": {"is_hybrid": True},
     "RigRecurrentForCausalLM": {"is_attention_free": True},
@@ -119,6 +120,16 @@ def make_config(folder, options, executor_class):
     return EngineArgs(**arguments | options.engine_args).create_engine_config()
 
 
+class RigBackend:
+    @classmethod
+    def get_name(cls):
+        return cls.name
+
+    @classmethod
+    def supports_kv_connector(cls):
+        return True
+
+
 class LayerModule(torch.nn.Module, AttentionLayerBase):
     """One rank's part of a layer, as `static_forward_context` holds it."""
 
@@ -133,7 +144,7 @@ class LayerModule(torch.nn.Module, AttentionLayerBase):
         self.attn_type = "decoder"
         self.kv_cache_dtype = config.cache_config.cache_dtype
         self.impl = SimpleNamespace()
-        self.attn_backend = type("RigBackend", (), {"get_name": staticmethod(lambda: options.backend)})
+        self.attn_backend = type("RigBackend", (RigBackend,), {"name": options.backend})
         self.register_buffer("_k_scale", torch.tensor(options.kv_scale))
         self.register_buffer("_v_scale", torch.tensor(options.kv_scale))
         self._options = options

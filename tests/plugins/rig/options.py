@@ -1,5 +1,6 @@
 """What a test can choose about an engine."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from vllm.v1.kv_cache_layout import KVCacheLayout
@@ -68,6 +69,7 @@ class Options:
     prefix_caching: bool = True
     hash_algorithm: str = "sha256"
     hash_seed: str | None = None  # PYTHONHASHSEED, as this engine sees it
+    platform: Callable | None = None  # changes the VllmConfig, as a platform's check_and_update_config may
     engine_args: dict = field(default_factory=dict)  # any other EngineArgs
 
     def __post_init__(self):

@@ -1,4 +1,4 @@
-"""All that the rig does differently on vLLM 0.32 and 0.35."""
+"""All that the rig does differently from one release of vLLM to the next."""
 
 import contextlib
 from unittest import mock
@@ -9,12 +9,14 @@ from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.outputs import ModelRunnerOutput
 
-IS_0_32 = vllm.__version__.startswith("0.32.")
+RELEASE = int(vllm.__version__.split(".")[1])
+HASHES_LOOKAHEAD = RELEASE >= 35  # whether, beside a connector, a block hash covers a drafter's next token
+HAS_V1_RUNNER = RELEASE < 34
 
 
 def attention_cache(window, chunk, is_mla, is_draft, **fields):
     """What an attention layer tells the engine core about its cache."""
-    if IS_0_32:
+    if RELEASE < 35:
         if window:
             return specs.SlidingWindowSpec(sliding_window=window, **fields)
         if chunk:
@@ -30,7 +32,7 @@ def attention_cache(window, chunk, is_mla, is_draft, **fields):
 
 def recurrent_cache(config, **fields):
     cache, spare = config.cache_config, config.num_speculative_tokens
-    if IS_0_32:
+    if RELEASE < 35:
         return specs.MambaSpec(mamba_cache_mode=cache.mamba_cache_mode, num_speculative_blocks=spare, **fields)
     return managers.MambaManager.layer_config(
         specs.MambaSpec(**fields), enable_prefix_caching=cache.enable_prefix_caching, num_speculative_blocks=spare
@@ -38,24 +40,24 @@ def recurrent_cache(config, **fields):
 
 
 def block_size_of(group):
-    return group.kv_cache_spec.block_size if IS_0_32 else group.block_size
+    return group.kv_cache_spec.block_size if RELEASE < 35 else group.block_size
 
 
 def resumed_requests(cached_requests):
     """Only the V1 runner is sent preempted requests as known ones."""
-    return cached_requests.resumed_req_ids if IS_0_32 else ()
+    return cached_requests.resumed_req_ids if HAS_V1_RUNNER else ()
 
 
 def runner_choice(legacy):
     """Lets vLLM choose its model runner as it would on a GPU."""
-    return mock.patch("vllm.config.vllm.HAS_TRITON", not legacy) if IS_0_32 else contextlib.nullcontext()
+    return mock.patch("vllm.config.vllm.HAS_TRITON", not legacy) if HAS_V1_RUNNER else contextlib.nullcontext()
 
 
 def step_function(config):
     """The order in which the model runner calls the connector and the parts of a forward pass."""
-    if not IS_0_32:
-        return _step
-    return _step_0_32 if config.use_v2_model_runner else _step_v1_runner
+    if HAS_V1_RUNNER and not config.use_v2_model_runner:
+        return _step_v1_runner
+    return _step_0_32 if RELEASE == 32 else _step
 
 
 def _step(worker, step):
@@ -65,7 +67,7 @@ def _step(worker, step):
     hooks.pre_forward(step)
     output = batch.forward()
     hooks.finish_forward()
-    take_results = hooks.transfer_results_taker()
+    take_results = RELEASE >= 35 and hooks.transfer_results_taker()
     output.kv_connector_output = hooks.post_forward(step.finished_req_ids, defer_finalize=worker.has_drafter)
     batch.draft()
     if worker.has_drafter:
@@ -88,7 +90,7 @@ def _step_0_32(worker, step):
 
 
 def _step_v1_runner(worker, step):
-    from vllm.v1.worker.kv_connector_model_runner_mixin import KVConnectorModelRunnerMixin  # gone in 0.35
+    from vllm.v1.worker.kv_connector_model_runner_mixin import KVConnectorModelRunnerMixin  # gone in 0.34
 
     hooks = KVConnectorModelRunnerMixin
 
@@ -111,5 +113,5 @@ def _step_v1_runner(worker, step):
 
 
 def runner_output(sampled):
-    index = {"req_id_to_index": {request_id: i for i, request_id in enumerate(sampled)}} if IS_0_32 else {}
+    index = {"req_id_to_index": {request_id: i for i, request_id in enumerate(sampled)}} if HAS_V1_RUNNER else {}
     return ModelRunnerOutput(req_ids=list(sampled), sampled_token_ids=list(sampled.values()), **index)

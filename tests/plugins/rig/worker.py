@@ -37,6 +37,20 @@ class LoraManager:
     def _load_adapter(self, lora_request): ...
 
 
+class ModelRunner:
+    def __init__(self):
+        self.lora_manager = LoraManager()
+
+    def load_model(self): ...
+    def reload_weights(self): ...
+
+
+class Model(torch.nn.Linear):
+    """Only watched for changes. The forward pass takes its weights from the engine's `sequences`."""
+
+    def load_weights(self, weights): ...
+
+
 class Worker:
     """One rank: its `connector`, its `kv_caches` by layer name, and its own copy of the `config`."""
 
@@ -51,15 +65,19 @@ class Worker:
         self.run_step = versions.step_function(config)
         self.connector = None
         self.requests = {}
-        self.model = torch.nn.Linear(4, 4)  # The forward pass takes its weights from `sequences`.
-        self.model_runner = SimpleNamespace(lora_manager=LoraManager())
+        self.model = Model(4, 4)
+        self.model_runner = ModelRunner()
 
     def get_model(self):
         return self.model
 
+    def load_model(self): ...
     def reload_weights(self): ...
-
+    def reset_weights(self): ...
+    def start_weight_update(self): ...
+    def update_weights(self): ...
     def sleep(self): ...
+    def wake_up(self): ...
 
     def apply_model(self, function):
         return function(self.model)

@@ -1,0 +1,195 @@
+"""Keeps the choice of our connector from changing anything else while vLLM builds an engine's configuration.
+
+The entry point imports this file in every vLLM process. It imports the rest of our code only once we are selected.
+"""
+
+import contextlib
+import copy
+import dataclasses
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from . import CONNECTOR_NAME, patches
+
+# Set on the model's configuration, which travels to every process of the engine. It is True if prefix caching is off
+# only because the user said so, and missing if we did not see the configuration being built.
+USER_DISABLED_CACHING = "mooncake_conn_user_disabled_caching"
+
+# These refuse our connector only while their weights load, which is too late to step aside.
+_REFUSING_ARCHITECTURES = ("Step5",)
+_REFUSING_DRAFTERS = ("dfly",)
+
+_logger = logging.getLogger("vllm.mooncake_conn")
+_is_installed = False
+
+
+def install() -> None:
+    """Wrap the two methods of vLLM that build a configuration."""
+    global _is_installed
+    if _is_installed:
+        return
+    _is_installed = True
+    from vllm.config import VllmConfig
+    from vllm.engine.arg_utils import EngineArgs
+
+    create_config: Callable[..., Any] = _create_config
+    try:
+        patches.RESOLVE_MEDIA_INPUTS.wrap(VllmConfig, _resolve_media_inputs)
+    except patches.MissingNameError as error:
+        create_config = _stepping_aside(str(error))
+    with contextlib.suppress(patches.MissingNameError):  # The verdict then finds no note from us, and is cautious.
+        patches.CREATE_CONFIG.wrap(EngineArgs, create_config)
+
+
+def catch_up() -> None:
+    """Do late what `install` does, for a user who names our module and keeps vLLM from loading our entry point.
+
+    vLLM then imports the connector while it builds the configuration, after it has allowed media embeddings.
+    """
+    if _is_installed:
+        return
+    install()
+    args = patches.ENGINE_ARGS.find()
+    config = patches.CONFIG.find()
+    if args is None or config is None or not _our_settings(config.kv_transfer_config):
+        return
+    if config.model_config.multimodal_config:
+        config.model_config.multimodal_config.enable_mm_embeds = args.enable_mm_embeds
+        config._resolve_mm_embedding_inputs()
+    _note_who_disabled_caching(config, args, type(args).create_engine_config)
+
+
+def _resolve_media_inputs(resolve: Callable[[Any], None], config: Any) -> None:
+    """Hide our role. vLLM takes any consumer for a decoder, and lets its clients send unchecked embeddings."""
+    transfer = config.kv_transfer_config
+    if not _our_settings(transfer):
+        resolve(config)
+        return
+    other_roles = {child.get("kv_role") for child in _other_children(transfer)}
+    config.kv_transfer_config = transfer if other_roles & {"kv_consumer", "kv_both"} else None
+    try:
+        resolve(config)
+    finally:
+        config.kv_transfer_config = transfer
+
+
+def _create_config(create: Callable[..., Any], args: Any, *rest: Any, **options: Any) -> Any:
+    all_settings = _our_settings(args.kv_transfer_config)
+    if not all_settings:
+        return create(args, *rest, **options)
+
+    from mooncake_conn.settings import Settings
+
+    for settings in all_settings:
+        Settings.parse(settings)  # A wrong setting must not cost the user a model's loading time.
+
+    def create_from(some_args: Any) -> Any:
+        return create(some_args, *rest, **options)
+
+    original_args = _copy_args(args)  # Building a configuration fills in their defaults.
+    try:
+        config = create_from(args)
+    except Exception as error:
+        try:
+            return _create_without_us(create_from, original_args, f"vLLM refuses a KV connector here: {_gist(error)}")
+        except Exception:
+            raise error from error.__cause__  # The connector was not the cause.
+    if reason := _later_refusal(config):
+        return _create_without_us(create_from, original_args, reason)
+    if not _our_settings(config.kv_transfer_config):
+        _warn("--kv-offloading-size replaces the connector. To use both, list them under a MultiConnector")
+        return config
+    _note_who_disabled_caching(config, original_args, create_from)
+    return config
+
+
+def _stepping_aside(reason: str) -> Callable[..., Any]:
+    """Return a wrapper that builds every configuration without our connector."""
+
+    def create_config(create: Callable[..., Any], args: Any, *rest: Any, **options: Any) -> Any:
+        if not _our_settings(args.kv_transfer_config):
+            return create(args, *rest, **options)
+        return _create_without_us(lambda some_args: create(some_args, *rest, **options), args, reason)
+
+    return create_config
+
+
+def _later_refusal(config: Any) -> str | None:
+    """Return why vLLM would refuse our connector after it has accepted this configuration."""
+    model = config.model_config
+    if model.is_encoder_decoder:
+        return "vLLM takes no KV connector for an encoder-decoder model"
+    if str(model.architecture).startswith(_REFUSING_ARCHITECTURES):
+        return f"vLLM does not take this KV connector for {model.architecture}"
+    if config.speculative_config and config.speculative_config.method in _REFUSING_DRAFTERS:
+        return f"vLLM does not take this KV connector with {config.speculative_config.method} speculation"
+    return None
+
+
+def _create_without_us(create: Callable[[Any], Any], args: Any, reason: str) -> Any:
+    args = _copy_args(args)
+    others = _other_children(args.kv_transfer_config)
+    if others:
+        extra_config = args.kv_transfer_config.kv_connector_extra_config
+        args.kv_transfer_config.kv_connector_extra_config = extra_config | {"connectors": others}
+    else:
+        args.kv_transfer_config = None
+    config = create(args)
+    _warn(reason)
+    return config
+
+
+def _note_who_disabled_caching(config: Any, args: Any, create: Callable[[Any], Any]) -> None:
+    """Several of vLLM's checks run only while prefix caching is on, so build the configuration again with it on."""
+    is_users_choice = False
+    if args.enable_prefix_caching is False:
+        trial_args = _copy_args(args)
+        trial_args.enable_prefix_caching = True
+        trial_args.kv_transfer_config = None
+        muted_level = logging.root.manager.disable
+        logging.disable()
+        try:
+            is_users_choice = create(trial_args).cache_config.enable_prefix_caching
+        except Exception:
+            is_users_choice = False  # vLLM refuses prefix caching for this engine.
+        finally:
+            logging.disable(muted_level)
+    setattr(config.model_config, USER_DISABLED_CACHING, is_users_choice)
+
+
+def _our_settings(transfer: Any) -> list[dict[str, Any]]:
+    """Return our settings for each time that a KV transfer configuration selects us."""
+    if getattr(transfer, "kv_connector", None) == CONNECTOR_NAME:
+        return [transfer.kv_connector_extra_config]
+    ours = [child for child in _children(transfer) if child.get("kv_connector") == CONNECTOR_NAME]
+    return [child.get("kv_connector_extra_config") or {} for child in ours]
+
+
+def _other_children(transfer: Any) -> list[dict[str, Any]]:
+    return [child for child in _children(transfer) if child.get("kv_connector") != CONNECTOR_NAME]
+
+
+def _children(transfer: Any) -> list[dict[str, Any]]:
+    if getattr(transfer, "kv_connector", None) != "MultiConnector":
+        return []
+    return list(transfer.kv_connector_extra_config.get("connectors") or [])
+
+
+def _copy_args(args: Any) -> Any:
+    """Copy the arguments and the containers in them, which vLLM changes in place."""
+    duplicate = copy.copy(args)
+    for name, value in vars(args).items():
+        if isinstance(value, dict) or dataclasses.is_dataclass(value):
+            setattr(duplicate, name, copy.copy(value))
+    return duplicate
+
+
+def _gist(error: Exception) -> str:
+    """Return an error's own words on one line. pydantic wraps those of a configuration in a report."""
+    text = error.errors()[0]["msg"] if hasattr(error, "errors") else str(error)
+    return " ".join(text.removeprefix("Value error, ").split()).rstrip(".")
+
+
+def _warn(reason: str) -> None:
+    _logger.warning("mooncake-conn: This engine serves without the cache, because %s.", reason)

@@ -1,0 +1,90 @@
+"""Decides whether a hit is safe for an engine at all, by following vLLM's verdict on its own prefix cache."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from vllm import envs
+
+from . import compat, patches
+from .jobs import UnsupportedError
+from .launch import USER_DISABLED_CACHING
+
+_NOT_CAUSAL = "this model is not causal, so the KV of a prefix depends on what follows it"
+
+# vLLM's attention layers make this check themselves, and only while prefix caching is on.
+_BACKENDS_WITHOUT_INVARIANT_HITS = frozenset({"FLASHINFER", "TRITON_MLA"})
+
+
+def check_config(config: Any) -> None:
+    """Raise UnsupportedError if a hit could change an answer. Call it once the model is loaded.
+
+    The scheduler and each worker have their own copy of the configuration, and vLLM turns prefix caching off in just
+    one of them for some models. So all of them check.
+    """
+    patches.VERDICT_SETTINGS.read(config)
+    _check_parallelism(config)
+    _check_model(config.model_config, is_caching=config.cache_config.enable_prefix_caching)
+    if config.aux_output_config.enabled:
+        raise UnsupportedError(
+            "it returns each token's routed experts, which the pool does not keep. Turn "
+            "--enable-return-routed-experts off to share KV"
+        )
+    _check_launch(config)
+
+
+def check_layers(specs: Iterable[Any], modules: Iterable[Any]) -> None:
+    """Make the checks that vLLM bases on a worker's layers, which --no-enable-prefix-caching would skip."""
+    if any(map(compat.is_non_causal, specs)):
+        raise UnsupportedError(_NOT_CAUSAL)
+    for backend in {module.get_attn_backend() for module in modules}:
+        name = backend.get_name()
+        if not backend.supports_kv_connector():
+            raise UnsupportedError(f"the attention backend {name} does not support KV connectors")
+        if envs.VLLM_BATCH_INVARIANT and name in _BACKENDS_WITHOUT_INVARIANT_HITS:
+            raise UnsupportedError(f"hits would break batch invariance with {name}. Use another attention backend")
+
+
+def _check_parallelism(config: Any) -> None:
+    parallel = config.parallel_config
+    if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
+        raise UnsupportedError("context parallelism spreads a block's tokens over ranks. Turn it off to share KV")
+    if compat.skips_saves_in_early_stages(config):
+        raise UnsupportedError("this model runner cannot save from a pipeline with speculation. Turn either off")
+
+
+def _check_model(model: Any, *, is_caching: bool) -> None:
+    if model.attn_type in ("encoder_only", "encoder_decoder") or model.is_diffusion:
+        raise UnsupportedError(_NOT_CAUSAL)
+    if model.is_prefix_caching_supported:
+        return
+    if model.runner_type == "pooling":
+        # This holds even if the user forces prefix caching on: vLLM then warns of crashes and wrong outputs.
+        raise UnsupportedError(
+            "vLLM does not support prefix caching for this model's pooling: MEAN, CLS and STEP need the output of "
+            "every token, and a hit would skip some"
+        )
+    if not is_caching:
+        raise UnsupportedError("vLLM caches this model's prefixes only on request. Use --enable-prefix-caching")
+
+
+def _check_launch(config: Any) -> None:
+    model = config.model_config
+    user_disabled_caching = getattr(model, USER_DISABLED_CACHING, None)
+    saw_launch = user_disabled_caching is not None
+    allows_bare_media = model.multimodal_config and model.multimodal_config.allow_missing_mm_embeddings
+    if allows_bare_media and not saw_launch and config.ec_transfer_config is None:
+        raise UnsupportedError(
+            "vLLM did not load this plugin in time, and now accepts media embeddings from any client. Add "
+            "mooncake_conn to VLLM_PLUGINS"
+        )
+    if config.cache_config.enable_prefix_caching or user_disabled_caching:
+        return
+    if not saw_launch:
+        raise UnsupportedError(
+            "prefix caching is off, and nothing shows whether vLLM would allow it. Use --enable-prefix-caching, or "
+            "build the configuration from EngineArgs"
+        )
+    raise UnsupportedError(
+        f"vLLM allows no prefix caching for {model.architecture} with this device and these options, so a hit could "
+        "change an answer"
+    )
