@@ -1,5 +1,6 @@
 """The errors that we raise, and the log for faults that we survive."""
 
+import enum
 import logging
 import time
 
@@ -14,6 +15,22 @@ class SettingError(ValueError):
 
 class PoolError(OSError):
     """The pool cannot be used. The message names the cause and the fix."""
+
+
+class MissReason(enum.StrEnum):
+    """Why a block was not loaded or stored. The values are the labels of metrics."""
+
+    MISSING = "missing"  # It was evicted after the lookup.
+    BUSY = "busy"  # A writer has its slot.
+    DAMAGED = "damaged"
+    UNTRUSTED = "untrusted"  # Its file has the wrong owner or mode.
+    FULL = "full"
+    STAGING = "staging"  # The GPU's staging had no room.
+    ADAPTER = "adapter"  # The LoRA adapter's files are not what the engine has loaded.
+    UNPLANNED = "unplanned"  # A block went between the lookup and the plan of the load.
+    UNCHECKED = "unchecked"  # There was no memory to check the weights.
+    OFF = "off"  # The engine has stopped sharing.
+    ERROR = "error"
 
 
 def printable(text: object, limit: int = 200) -> str:

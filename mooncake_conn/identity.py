@@ -16,28 +16,10 @@ ALGORITHM_FACT = "hash algorithm"
 SEED_FACT = "PYTHONHASHSEED"
 MODEL_ID_PREFIX = "model_id "  # Starts the fact "weights" where a user has vouched for them.
 
-_FIXES = {
-    "weights": "serve the same checkpoint",
-    ALGORITHM_FACT: "use the same --prefix-caching-hash-algo",
-    SEED_FACT: "give every engine the same PYTHONHASHSEED, or unset it and use sha256",
-    "dtype": "use the same --dtype",
-    "block size": "use the same --block-size",
-    "KV cache dtype": "use the same --kv-cache-dtype",
-    "quantization": "use the same --quantization",
-    "load format": "use the same --load-format",
-    "vLLM version": "run the same version of vLLM",
-    "model config": "use the same config.json and --hf-overrides",
-    "long rope": "use the same --max-model-len",
-    "tensor parallel size": "use the same --tensor-parallel-size, since this model's KV does not split by head",
-    "pipeline parallel size": "use the same --pipeline-parallel-size",
-    "drafter": "use the same --speculative-config",
-    "multimodal": "use the same multimodal settings",
-    "media processor": "use the same preprocessor_config.json and processor_config.json",
-    "batch invariance": "use the same VLLM_BATCH_INVARIANT",
-    "kind of GPU": "use the same kind of GPU, or KV that is neither quantized nor batch invariant",
-    "layout": "use the same VLLM_KV_CACHE_LAYOUT",
-    "attention": "use the same attention backend on the same kind of device",
-}
+Fixes = Mapping[str, str]
+"""For each fact that users can set, what makes two engines agree on it. An engine's record carries its host's."""
+
+_GENERAL_FIX = "start the engines with the same options"
 
 
 def encode_facts(facts: object) -> bytes:
@@ -70,11 +52,11 @@ class Difference(NamedTuple):
         return f"{self.fact} is {self.ours} here and {self.theirs} there ({self.fix})"
 
 
-def differences(ours: Mapping[str, object], theirs: Mapping[str, object]) -> list[Difference]:
+def differences(ours: Mapping[str, object], theirs: Mapping[str, object], fixes: Fixes) -> list[Difference]:
     """List the facts that keep two identities apart, those that users set first. The text is safe to print."""
     found = []
-    for name in dict.fromkeys([*_FIXES, *ours, *theirs]):
-        fix = _FIXES.get(name, "start the engines with the same options")
+    for name in dict.fromkeys([*fixes, *ours, *theirs]):
+        fix = printable(fixes.get(name, _GENERAL_FIX))
         if name == "weights" and any(str(each.get(name)).startswith(MODEL_ID_PREFIX) for each in (ours, theirs)):
             fix = "if the weights are the same, give every engine the same 'model_id', or none"
         if name == "hash block size" and ours.get("block size") != theirs.get("block size"):

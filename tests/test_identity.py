@@ -31,17 +31,17 @@ def test_facts_that_cannot_be_stored_are_refused():
 def test_a_difference_names_the_fact_both_values_and_the_fix():
     ours = {"other": {"deep": 1, "same": 2}, SEED_FACT: "default", "dtype": "float16"}
     theirs = {"other": {"deep": 1.0, "same": 2}, SEED_FACT: "digest 12", "dtype": "float16", "new": 3}
-    found = differences(ours, theirs)
+    found = differences(ours, theirs, {SEED_FACT: "give them the same PYTHONHASHSEED"})
     assert [difference[:3] for difference in found] == [
         (SEED_FACT, "default", "digest 12"),
         ("other.deep", "1", "1.0"),
         ("new", "unset", "3"),
     ]
     assert "the same PYTHONHASHSEED" in str(found[0])
-    assert differences(ours, ours) == []
+    assert differences(ours, ours, {}) == []
 
 
 def test_another_process_cannot_write_control_characters_or_long_text_to_the_log():
-    (difference,) = differences({}, {"a\nb": "\x1b[2J" + "x" * 10_000})
+    (difference,) = differences({}, {"a\nb": "\x1b[2J" + "x" * 10_000}, {"a\nb": "\x1b"})
     assert str(difference).isprintable()
     assert len(str(difference)) < 300

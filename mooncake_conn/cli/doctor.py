@@ -14,8 +14,8 @@ from ..pool.directory import Directory, UntrustedFileError
 from ..pool.slots import Slots
 from ..settings import MAX_CAPACITY_BYTES, Settings, TierUrl, format_size
 from .host import Finding, Level, check_memory, check_permissions, check_remove_ipc
+from .inspect import Model, attached, chosen_pools, explain_no_pool, pool_exists, read_models, require_folder, typed
 from .output import MAX_TEXT, conclude, console, counted, say
-from .survey import Model, attached, chosen_pools, explain_no_pool, pool_exists, read_models, require_folder, typed
 from .tiers import check_tiers, given_tiers
 
 MARGIN = len("problem  ")
@@ -120,7 +120,7 @@ def _compare(party: Party, seniors: Sequence[Party]) -> Iterator[Finding]:
     """Name all that parts a model from the one most like it."""
 
     def apart(other: Party) -> tuple[bool, list[Difference], Party]:
-        found = differences(party.model.facts, other.model.facts)
+        found = differences(party.model.facts, other.model.facts, {**other.model.fixes, **party.model.fixes})
         if party.pool != other.pool:
             found.insert(0, Difference("pool", party.pool, other.pool, "give the engines the same 'pool'"))
         weights = party.model.facts.get("weights")

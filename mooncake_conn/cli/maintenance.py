@@ -8,15 +8,15 @@ from collections import Counter
 from dataclasses import asdict
 
 from ..errors import FaultLog
-from ..pool import upkeep
+from ..pool import maintenance
 from ..pool.audit import Problem, Report, audit
 from ..pool.directory import TABLE_NAME, Directory
 from ..pool.memory import resolve_capacity, tightest_limit
 from ..pool.slots import Slots
 from ..pool.table import DamagedTableError, Field, Table
 from ..settings import MAX_CAPACITY_BYTES, MIN_CAPACITY_BYTES, Settings, TierUrl, format_size
+from .inspect import Model, attached, pool_exists, read_models
 from .output import CommandError, conclude, counted, progress_bar, warn
-from .survey import Model, attached, pool_exists, read_models
 from .tiers import announce_clearing, clear_tiers, describe_cleared, given_tiers, recorded_tiers
 
 MAX_SHOWN_PROBLEMS = 20
@@ -105,7 +105,7 @@ def clear(options: Namespace, settings: Settings) -> int:
         # Attached anew, since the answer may have taken hours. Blocks are freed before any removal, because a deleted
         # file stays in memory while an engine has it mapped.
         with attached(settings) as (_, slots):
-            num_bytes = upkeep.clear(slots, model.digest if model else None)
+            num_bytes = maintenance.clear(slots, model.digest if model else None)
         if num_bytes < size and not options.remove:
             notes.append("Blocks that were being read now miss too, and their memory goes to later writes.")
         if options.remove and (num_engines := sum(len(each.engines) for each in models)):
@@ -115,7 +115,7 @@ def clear(options: Namespace, settings: Settings) -> int:
             raise
         _confirm(options, f"Remove the damaged {pool}?")
     if options.remove:
-        num_bytes += upkeep.remove(Directory(settings))
+        num_bytes += maintenance.remove(Directory(settings))
     report |= {"model": model and model.digest.hex(), "removed": options.remove}
     report |= {"blocks": num_blocks, "returned_bytes": num_bytes}
     done = f"Removed {pool}" if options.remove else f"Cleared {counted(num_blocks, 'block')} of {pool}"
@@ -164,7 +164,7 @@ def resize(options: Namespace, settings: Settings) -> int:
     with attached(settings) as (store, slots):
         table, folder = slots.table, store.directory.path
         before, num_blocks = table.capacity, int(table.rows.blocks().sum())
-        upkeep.resize(slots, capacity := resolve_capacity(size, folder))
+        maintenance.resize(slots, capacity := resolve_capacity(size, folder))
         used, num_evicted = table.used_bytes, max(0, num_blocks - int(table.rows.blocks().sum()))
     if capacity > (reach := used + max(0, (limit := tightest_limit(folder)).room_bytes)):
         warn(f"The pool will stop growing at {format_size(reach)}, since {limit}. {limit.fix}")

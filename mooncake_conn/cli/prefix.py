@@ -8,14 +8,14 @@ from typing import Any
 
 from ..hashing import ALGORITHMS, block_hashes, explain_unreproducible, resolve_seed
 from ..identity import ALGORITHM_FACT, SEED_FACT
-from ..pool.groups import Group, longest_prefix
+from ..pool.index import Group, PrefixIndex
 from ..pool.records import Record
 from ..pool.store import Store
 from ..pool.table import Keys, hash_keys
 from ..settings import Settings
 from .inputs import read_prompts
+from .inspect import Model, attached, explain_no_pool, pool_exists, read_models, typed
 from .output import conclude, console, counted, say, table, warn
-from .survey import Model, attached, explain_no_pool, pool_exists, read_models, typed
 
 Chains = Callable[[int, str], list[list[bytes]]]
 """Each prompt's hashes, for a block size and an algorithm."""
@@ -79,15 +79,16 @@ def _look_up(store: Store, model: Model, chains: Chains, options: Namespace) -> 
 
 def _cached_hashes(store: Store, record: Record, keys: Keys) -> int:
     """The length of the hit that this record's engine could have."""
-    groups, present = [], []
+    groups = []
+    layouts = []
     for described in typed(record.engine, "groups", list) or [{"stride": 1, "namespaces": [record.namespace]}]:
         match described:
             case {"stride": int(stride), "namespaces": [bytes(), *_] as namespaces} if stride > 0:
                 groups.append(Group(stride, typed(described, "window", int)))
-                present.append(store.present(namespaces, keys[stride - 1 :: stride]))
+                layouts.append([namespaces])
             case _:
                 return 0
-    return longest_prefix(groups, present, len(keys))
+    return store.longest_hit(PrefixIndex(groups, layouts), keys, 0, len(keys))
 
 
 def _show(prompt: dict[str, Any], options: Namespace) -> None:

@@ -9,8 +9,8 @@ import numpy as np
 from ..identity import namespace_digest
 from ..pool.directory import Directory
 from ..pool.eviction import Chain, Victims
+from ..pool.lease import MAX_LEASE_BLOCKS
 from ..pool.table import Keys, Table, namespace_key
-from ..pool.transfer import BATCH_BLOCKS
 from ..settings import MAX_CAPACITY_BYTES, Settings
 
 FACTS = "replay"
@@ -35,9 +35,9 @@ class _BodilessPool:
         chain.keys = keys
         chain.use(self._table)
         missing: list[int] = np.flatnonzero(chain.refresh(self._table, _NAMESPACE) < 0).tolist()
-        (tick, stamps), row_keys = chain.stamps(), (keys ^ self._key).tolist()
-        for start in range(0, len(missing), BATCH_BLOCKS):
-            batch = missing[start : start + BATCH_BLOCKS]
+        (tick, stamps), row_keys = chain.priorities(), (keys ^ self._key).tolist()
+        for start in range(0, len(missing), MAX_LEASE_BLOCKS):
+            batch = missing[start : start + MAX_LEASE_BLOCKS]
             claimed = list(zip(batch, self._claims(tick), strict=False))
             rows = self._table.rows
             for position, slot in claimed:

@@ -13,8 +13,8 @@ from ..errors import printable
 from ..pool.directory import SHM_PATH
 from ..pool.table import Field
 from ..settings import Settings, format_size
+from .inspect import attached, chosen_pools, explain_no_pool, read_models, require_folder
 from .output import MAX_TEXT, CommandError, conclude, console, counted, duration, table
-from .survey import attached, chosen_pools, explain_no_pool, read_models, require_folder
 
 
 def status(options: Namespace, settings: Settings) -> int:

@@ -9,8 +9,8 @@ from ..settings import MAX_TIERS, Settings, TierUrl, parse_tier
 from ..tiers import admin
 from ..tiers.base import as_sentence
 from .host import Finding
+from .inspect import Model, typed
 from .output import CommandError, counted, errors, warn
-from .survey import Model, typed
 
 NUM_PROBES = 8  # At a time. Each is a process.
 

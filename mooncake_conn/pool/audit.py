@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from . import segment, upkeep
+from . import maintenance, segment
 from .directory import BLOCK_NAME, DRAFT_NAME, SLOT_NAME, TABLE_NAME, File, UntrustedFileError, block_name
 from .mapping import map_file
 from .slots import Slots
@@ -82,7 +82,7 @@ class _Auditor:
         else:
             self.report.num_leftovers += self._num_unindexed
         if table.used_bytes > table.capacity and budget_before == (table.used_bytes, table.capacity):
-            self._found("over capacity", TABLE_NAME, lambda: upkeep.evict_to_capacity(self._slots))
+            self._found("over capacity", TABLE_NAME, lambda: maintenance.evict_to_capacity(self._slots))
 
     def _check_file(self, name: str) -> None:
         match = SLOT_NAME.fullmatch(name)

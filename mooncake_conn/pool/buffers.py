@@ -1,6 +1,8 @@
 """A caller's block, whatever its form, as arrays to copy to and from a payload."""
 
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +32,28 @@ class Pieces:
         for array in self._arrays:
             array[...] = np.ndarray(array.shape, array.dtype, payload, offset)
             offset += array.nbytes
+
+
+@dataclass(frozen=True)
+class ArrayRows:
+    """Blocks that lie in an engine's arrays. The pieces of block i are row `block_ids[i]` of each array in turn."""
+
+    arrays: Sequence[NDArray[np.uint8]]
+    block_ids: Sequence[int]
+
+    @overload
+    def __getitem__(self, index: int) -> Pieces: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> "ArrayRows": ...
+
+    def __getitem__(self, index: int | slice) -> "Pieces | ArrayRows":
+        if isinstance(index, slice):
+            return ArrayRows(self.arrays, self.block_ids[index])
+        return Pieces([array[self.block_ids[index]] for array in self.arrays], writable=False)
+
+
+Blocks = Sequence[Pieces] | ArrayRows
 
 
 def _as_array(piece: Any, *, writable: bool) -> NDArray[Any]:

@@ -23,11 +23,14 @@ ODDS_WINDOW = 1 << 17  # Requests for a block that the odds of a return span.
 _TAG_SHIFT, _COUNT_SHIFT, _CLOCK_MASK = 36, 32, (1 << 32) - 1
 
 
-class Stamps(NamedTuple):
+class Priorities(NamedTuple):
     """The rank of some blocks in the order of eviction. Writing them evicts nothing that was used since `tick`."""
 
     tick: int
-    values: Sequence[int]
+    stamps: Sequence[int]
+
+    def within(self, span: slice) -> "Priorities":
+        return Priorities(self.tick, self.stamps[span])
 
 
 class Chain:
@@ -68,8 +71,8 @@ class Chain:
         rows.tick[found] = self._tick
         return slots
 
-    def stamps(self, positions: slice | Sequence[int] = slice(None)) -> Stamps:
-        return Stamps(self._tick, self._stamps[positions].tolist())
+    def priorities(self, positions: slice | Sequence[int] = slice(None)) -> Priorities:
+        return Priorities(self._tick, self._stamps[positions].tolist())
 
 
 def _count(table: Table, keys: Keys, tick: int, *, record: bool, sample_gap: bool) -> Integers:

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Self
 
 import cbor2
@@ -11,16 +11,17 @@ import numpy as np
 from ..errors import PoolError
 from ..identity import encode_facts, namespace_digest
 from ..settings import Settings
-from . import segment, transfer, upkeep
+from . import maintenance, segment, transfer
 from .buffers import Pieces
 from .directory import block_name
 from .eviction import MAX_CHAIN_BLOCKS, Chain
+from .index import Group, PrefixIndex
+from .lease import BlockBatch, MissError, discard, hold
 from .mapping import Bytes, lend
 from .memory import resolve_capacity
 from .records import Record, has_record, write_record
 from .store import Store
 from .table import hash_keys
-from .transfer import Miss, Run
 
 
 class Pool:
@@ -69,18 +70,18 @@ class Pool:
         if (size := Settings.parse({"capacity": capacity}).capacity) is None:
             raise TypeError("Give the new capacity, such as '8GiB'.")
         with self._raising_pool_errors() as store:
-            upkeep.resize(store.attach(), resolve_capacity(size, store.directory.path))
+            maintenance.resize(store.attach(), resolve_capacity(size, store.directory.path))
 
     def clear(self) -> int:
         """Drop every block, and return the bytes that the host got back."""
         with self._raising_pool_errors() as store:
-            return upkeep.clear(store.attach())
+            return maintenance.clear(store.attach())
 
     def destroy(self) -> None:
         """Close the pool and delete all of its files."""
         self.close()
         with self._raising_pool_errors(self._store) as store:
-            upkeep.remove(store.directory)
+            maintenance.remove(store.directory)
 
     def close(self) -> None:
         """Detach this process. The blocks stay."""
@@ -117,6 +118,7 @@ class Namespace:
     def __init__(self, pool: Pool, facts: object) -> None:
         self._pool = pool
         self._digest = namespace_digest(facts)
+        self._index = PrefixIndex([Group()], [[[self._digest]]])
         self._record = Record(self._digest, cbor2.loads(encode_facts(facts)), engine={})
 
     @property
@@ -129,30 +131,30 @@ class Namespace:
 
         Present blocks are only refreshed. A chain that does not fit keeps its head.
         """
-        run, pieces = self._run(hashes, blocks, writable=False)
-        store, chain = self._pool._open_store(), self._chain(run)
+        batch, pieces = self._batch(hashes, blocks, writable=False)
+        store = self._pool._open_store()
+        chain = self._chain(batch.hashes)
         with store.attempt() as slots:
-            if slots and run.hashes:
+            if slots and batch.hashes:
                 chain.use(slots.table)
                 chain.refresh(slots.table, self._digest)
                 if not has_record(slots, self._digest) and (file := write_record(slots, self._record)):
                     file.close()
-                return store.write(run, lambda index, to: pieces[index].copy_to(to), chain.stamps()).num_blocks
+                return transfer.write(store, batch, pieces, chain.priorities()).num_blocks
         return 0
 
     def match(self, hashes: Iterable[bytes]) -> int:
         """Return how many leading blocks are present. Changes nothing."""
         chain, store = _checked_hashes(hashes), self._pool._open_store()
-        listed = store.present([self._digest], hash_keys(chain))
-        count = len(chain) if listed.all() else int(listed.argmin())
+        count = store.longest_hit(self._index, hash_keys(chain), 0, len(chain))
         # The table cannot know of a name that was deleted by hand.
         return store.directory.count_existing(block_name(self._digest, b""), map(bytes.hex, chain[:count]))
 
     def get(self, hashes: Iterable[bytes], out: Iterable[object]) -> int:
         """Fill `out`, and return how many leading blocks were read. Ignore the content of the other destinations."""
-        run, pieces = self._run(hashes, out, writable=True)
-        count = self._pool._open_store().read(run, lambda index, source: pieces[index].fill_from(source)).num_blocks
-        self._refresh(Run(self._digest, run.hashes[:count], ()))
+        batch, pieces = self._batch(hashes, out, writable=True)
+        count = transfer.read(self._pool._open_store(), batch, pieces).num_blocks
+        self._refresh(batch.hashes[:count])
         return count
 
     @contextlib.contextmanager
@@ -167,35 +169,37 @@ class Namespace:
             try:
                 with store.attempt() as slots:
                     if slots:
-                        file = held.enter_context(transfer.hold(slots, self._digest, block_hash))
+                        file = held.enter_context(hold(slots, self._digest, block_hash))
                         key = segment.key_of(self._digest, block_hash)
                         payload = segment.payload_of(held.enter_context(lend(file)), key, verify=store.settings.verify)
                         if payload is None:
-                            raise Miss(transfer.discard(slots, self._digest, block_hash, file))
-            except Miss as miss:
-                store.report(miss.args[0])
+                            raise MissError(discard(slots, self._digest, block_hash, file))
+            except MissError as miss:
+                store.report(miss.reason)
             if payload is None:
                 raise KeyError(f"Block {block_hash.hex()} is not in the pool.")
-            self._refresh(Run(self._digest, [block_hash], ()))
+            self._refresh([block_hash])
             yield payload
 
-    def _run(self, hashes: Iterable[bytes], blocks: Iterable[object], *, writable: bool) -> tuple[Run, list[Pieces]]:
+    def _batch(
+        self, hashes: Iterable[bytes], blocks: Iterable[object], *, writable: bool
+    ) -> tuple[BlockBatch, list[Pieces]]:
         chain = _checked_hashes(hashes)
         pieces = [Pieces(block, writable=writable) for block in blocks]
         if len(pieces) != len(chain):
             raise ValueError(f"There are {len(chain)} hashes and {len(pieces)} blocks. Give one block for each hash.")
-        return Run(self._digest, chain, [block.num_bytes for block in pieces]), pieces
+        return BlockBatch(self._digest, chain, [block.num_bytes for block in pieces]), pieces
 
-    def _chain(self, run: Run) -> Chain:
+    def _chain(self, hashes: Sequence[bytes]) -> Chain:
         chain = Chain(self._digest)
-        chain.follow(run.hashes)
+        chain.follow(hashes)
         return chain
 
-    def _refresh(self, run: Run) -> None:
+    def _refresh(self, hashes: Sequence[bytes]) -> None:
         """A read makes blocks recent. Only `put` counts as a request, so that one that does both counts once."""
         with self._pool._open_store().attempt() as slots:
-            if slots and run.hashes:
-                chain = self._chain(run)
+            if slots and hashes:
+                chain = self._chain(hashes)
                 chain.use(slots.table, is_request=False)
                 chain.refresh(slots.table, self._digest)
 

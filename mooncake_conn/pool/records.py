@@ -12,7 +12,7 @@ from typing import Any
 import cbor2
 import numpy as np
 
-from ..identity import MAX_FACTS_BYTES, MODEL_DIGEST_BYTES
+from ..identity import MAX_FACTS_BYTES, MODEL_DIGEST_BYTES, Fixes
 from . import segment
 from .directory import File
 from .mapping import kept_mapping
@@ -34,6 +34,12 @@ class Record:
     @property
     def model(self) -> bytes:
         return self.namespace[:MODEL_DIGEST_BYTES]
+
+    @property
+    def fixes(self) -> Fixes:
+        """How to change each fact, in the options of the engine's own host."""
+        fixes = self.engine.get("fixes")
+        return fixes if isinstance(fixes, dict) else {}
 
 
 def write_record(slots: Slots, record: Record) -> File | None:

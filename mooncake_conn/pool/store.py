@@ -11,11 +11,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import FaultLog, PoolError
+from ..errors import FaultLog, MissReason, PoolError
 from ..settings import Settings, format_size
-from . import transfer
-from .directory import Directory, File, UntrustedFileError
-from .eviction import Stamps
+from .directory import Directory, File
+from .index import PrefixIndex, are_listed
 from .mapping import drop_kept_mappings
 from .memory import filesystem_of, resolve_capacity
 from .records import Record, write_record
@@ -27,9 +26,7 @@ from .table import (
     DamagedTableError,
     Keys,
     Table,
-    namespace_key,
 )
-from .transfer import Copy, Outcome, Run
 
 WATCH_SECONDS = 1.0
 RETRY_SECONDS = 1.0
@@ -112,42 +109,25 @@ class Store:
                 pass
 
     def present(self, namespaces: Sequence[bytes], keys: Keys) -> NDArray[np.bool_]:
-        """Which blocks the table lists in all of the namespaces. Changes nothing, and makes no call per block."""
+        """Return which blocks the table lists in all of the namespaces. Changes nothing."""
         with self.attempt() as slots:
             if slots:
-                wanted = np.concatenate([keys ^ namespace_key(namespace) for namespace in namespaces])
-                found = slots.table.rows.find(wanted).reshape(len(namespaces), len(keys))
-                return np.asarray((found >= 0).all(axis=0))
+                return are_listed(slots.table, namespaces, keys)
         return np.zeros(len(keys), np.bool_)
 
-    def read(self, run: Run, copy: Copy, *, verify: bool = False) -> Outcome:
-        """Copy out the leading blocks that are intact. `verify` checks them whatever the setting says."""
-        outcome = Outcome()
+    def longest_hit(self, index: PrefixIndex, keys: Keys, start: int, limit: int) -> int:
+        """Return the longest cached prefix up to `limit`, and at least `start`. Changes nothing."""
         with self.attempt() as slots:
-            if slots:
-                transfer.read(slots, run, copy, outcome, verify=verify or self.settings.verify)
-        self.report(outcome.fault)
-        return _concluded(outcome, run)
+            if slots and limit > start:
+                return max(start, index.longest_hit(slots.table, keys, start, limit))
+        return start
 
-    def write(self, run: Run, copy: Copy, stamps: Stamps) -> Outcome:
-        outcome = Outcome()
-        with self.attempt() as slots:
-            if slots:
-                try:
-                    transfer.write(slots, run, copy, stamps, outcome)
-                except UntrustedFileError:
-                    outcome.fault = "untrusted"
-                    raise
-                if outcome.fault == "full":
-                    self._warn_if_oversized(slots, run.sizes[outcome.num_blocks])
-        return _concluded(outcome, run)
-
-    def report(self, fault: str | None) -> None:
+    def report(self, reason: MissReason | None) -> None:
         """Warn of a miss that eviction does not explain."""
-        if fault in ("damaged", "untrusted"):
+        if reason in (MissReason.DAMAGED, MissReason.UNTRUSTED):
             self.faults.warn(
-                fault,
-                f"A block of pool {self.settings.pool!r} was {fault}, and counts as a miss. If this repeats, "
+                reason,
+                f"A block of pool {self.settings.pool!r} was {reason}, and counts as a miss. If this repeats, "
                 f"find what else writes to {self.directory.path}, and run {self.settings.command('check')}.",
             )
 
@@ -242,19 +222,13 @@ class Store:
                 "filesystem", f"{folder} is on {kind}, so blocks are written to disk too. Use a 'directory' on a tmpfs."
             )
 
-    def _warn_if_oversized(self, slots: Slots, size: int) -> None:
+    def warn_if_oversized(self, slots: Slots, size: int) -> None:
         if not slots.can_hold(slot_bytes(size)):
             self.faults.warn(
                 "oversized",
                 f"A block of {format_size(size)} cannot be stored in pool {self.settings.pool!r}, whose capacity is "
                 f"{format_size(slots.table.capacity)}. Raise it with {self.settings.command('resize SIZE')}.",
             )
-
-
-def _concluded(outcome: Outcome, run: Run) -> Outcome:
-    if outcome.num_blocks < len(run.hashes) and outcome.fault is None:
-        outcome.fault = "error"
-    return outcome
 
 
 def _watch(reference: "weakref.ref[Store]", ends: threading.Event) -> None:

@@ -11,9 +11,11 @@ import xxhash
 
 from ..pool import segment, transfer
 from ..pool.directory import block_name
-from ..pool.eviction import Stamps
+from ..pool.eviction import Priorities
+from ..pool.lease import BlockBatch, MissError, Outcome, discard, hold
 from ..pool.mapping import Bytes, kept_mapping
 from ..pool.store import Store
+from ..pool.threads import for_each
 from .base import Buffer
 
 # Stored blocks outlive releases, so reading them does not depend on the pool's format of the day.
@@ -99,30 +101,38 @@ def lend(store: Store, name: Name, *, verify: bool = True) -> Iterator[memoryvie
     """Yield a block of the pool in its stored form, which is the start of its segment. None if it is not intact."""
     with contextlib.ExitStack() as held:
         stored = None
-        with store.attempt() as slots, contextlib.suppress(transfer.Miss):
+        with store.attempt() as slots, contextlib.suppress(MissError):
             if slots:
-                file = held.enter_context(transfer.hold(slots, *name))
+                file = held.enter_context(hold(slots, *name))
                 memory = kept_mapping(file)
                 payload = segment.payload_of(memory, segment.key_of(*name), verify=verify)
                 if payload is None:
-                    store.report(transfer.discard(slots, *name, file))
+                    store.report(discard(slots, *name, file))
                 else:
                     stored = memory[: _HEADER.size + len(payload) + _TRAILER.size].data.toreadonly()
         yield stored
 
 
 def land(
-    store: Store, namespace: bytes, hashes: Sequence[bytes], payloads: Sequence[Payload], stamps: Stamps
-) -> tuple[transfer.Outcome, int]:
+    store: Store, namespace: bytes, hashes: Sequence[bytes], payloads: Sequence[Payload], stamps: Priorities
+) -> tuple[Outcome, int]:
     """Write payloads to the pool. Also return how many were copied, which those that it had were not."""
-    run = transfer.Run(namespace, hashes, [each.num_bytes for each in payloads], [each.checksum for each in payloads])
-    copied = []
+    batch = BlockBatch(namespace, hashes, [each.num_bytes for each in payloads])
+    outcome = Outcome()
+    num_copied = 0
+    with transfer.writing(store, batch, stamps, outcome) as leases:
+        for span, lease in leases:
+            slots = lease.payloads()
+            _fill(payloads[span], slots)
+            num_copied += len(slots)
+            lease.commit([each.checksum for each in payloads[span]])
+    return outcome, num_copied
 
-    def fill(index: int, to: Bytes) -> None:
-        payloads[index].fill(to)
-        copied.append(index)
 
-    return store.write(run, fill, stamps), len(copied)
+def _fill(payloads: Sequence[Payload], slots: dict[int, Bytes]) -> None:
+    indices = list(slots)
+    num_bytes = sum(map(len, slots.values()))
+    for_each(lambda offset: payloads[indices[offset]].fill(slots[indices[offset]]), len(indices), num_bytes)
 
 
 def most_held_bytes(store: Store) -> int:

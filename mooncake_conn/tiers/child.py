@@ -13,7 +13,7 @@ from typing import Any
 import cbor2
 
 from ..errors import logger
-from ..pool.groups import Group
+from ..pool.index import Group
 from ..pool.store import Store
 from ..settings import Settings
 from .base import Context, describe, make_tier

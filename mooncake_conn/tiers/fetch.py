@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from ..identity import MODEL_DIGEST_BYTES
 from ..pool.directory import TABLE_NAME
 from ..pool.eviction import Chain
-from ..pool.groups import Group, longest_prefix
+from ..pool.index import Group, longest_prefix
 from ..pool.store import Store
 from . import blocks, turns
 from .blocks import Name, Payload
@@ -293,13 +293,13 @@ class Fetch:
         for namespace in dict.fromkeys(part.name.namespace for part, _ in payloads):
             parts, data = zip(*(pair for pair in payloads if pair[0].name.namespace == namespace), strict=True)
             hashes = [part.name.block_hash for part in parts]
-            stamps = self._chain.stamps([part.position for part in parts])
+            stamps = self._chain.priorities([part.position for part in parts])
             outcome, num_copied = blocks.land(self._store, namespace, hashes, data, stamps)
             for part in parts[: outcome.num_blocks]:
                 part.mark(IN_POOL)
             lane.outbox.note_seen(part.name for part in parts)
             lane.count(fetched_blocks=num_copied, fetched_bytes=outcome.num_bytes)
-            if outcome.fault == "full":
+            if outcome.reason == "full":
                 lane.warn("room", "had more of a prompt than the pool had room for. If this repeats, resize the pool.")
             self._has_copied |= num_copied > 0
             has_room &= outcome.num_blocks == len(parts)

@@ -118,7 +118,7 @@ class Listener:
             return Message("ok")
         if not (theirs := wire.decode_facts(hello.data)):
             return Message("refused")  # A probe, which has no identity.
-        nearest = min(self._identities.values(), key=lambda ours: len(differences(ours, theirs)), default={})
+        nearest = min(self._identities.values(), key=lambda ours: len(differences(ours, theirs, {})), default={})
         self._refuse(f"identity {hello.identity[:1].hex()}", f"Peer {sender}", wire.explain_mismatch(nearest, theirs))
         return Message("refused", data=encode_facts(nearest))
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ..errors import FaultLog, SettingError, logger, printable
 from ..identity import encode_facts
-from ..pool.groups import Group
+from ..pool.index import Group
 from ..settings import Settings
 from .base import Context, describe, make_tier
 from .link import COUNTERS, DRAIN_SECONDS, HEARTBEAT_SECONDS, MAX_QUEUED_BLOCKS, Counts, Link, counters_of, start_child

@@ -96,7 +96,7 @@ def _load(data: bytes) -> object:
 
 
 def explain_mismatch(ours: Mapping[str, object], theirs: Mapping[str, object]) -> str:
-    found = differences(ours, theirs)
+    found = differences(ours, theirs, {})
     listed = "; ".join(map(str, found[:MAX_SHOWN_DIFFERENCES])) or "the identities differ"
     more = f"; and {len(found) - MAX_SHOWN_DIFFERENCES} more" if len(found) > MAX_SHOWN_DIFFERENCES else ""
     return f"peers must agree on the hash seed and algorithm, and on the model, but {listed}{more}"

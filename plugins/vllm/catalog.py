@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mooncake_conn.pool.eviction import MAX_CHAIN_BLOCKS, Chain
-from mooncake_conn.pool.groups import Group, alignment, longest_prefix
+from mooncake_conn.pool.index import Group, alignment, longest_prefix
 from mooncake_conn.pool.segment import slot_bytes
 from mooncake_conn.pool.table import Integers, Table, namespace_key
 

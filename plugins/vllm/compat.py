@@ -6,7 +6,7 @@ from typing import Any
 import vllm
 from vllm.v1.core import kv_cache_utils
 
-from mooncake_conn.pool.groups import Group
+from mooncake_conn.pool.index import Group
 
 from .jobs import UnsupportedError
 

@@ -6,9 +6,10 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 
 from mooncake_conn.errors import logger
-from mooncake_conn.pool.mapping import Bytes
+from mooncake_conn.pool.buffers import ArrayRows
+from mooncake_conn.pool.lease import BlockBatch, Outcome
 from mooncake_conn.pool.store import Store
-from mooncake_conn.pool.transfer import Run
+from mooncake_conn.pool.transfer import reading, scrub, write
 
 from .jobs import Job, Result, Transfer, part_namespace
 from .pages import Pages
@@ -74,12 +75,13 @@ class Copier:
         """Return how many leading blocks now have all of our heads."""
         count = len(transfer.hashes)
         for shard in pages.overlapping(transfer.shards):
-
-            def copy(index: int, payload: Bytes, shard: int = shard) -> None:
-                pages.read_payload(transfer.block_ids[index], payload, shard, transfer.shards)
-
-            outcome = self._store.read(self._run(job, transfer, shard, count), copy)
-            count, result.fault = outcome.num_blocks, outcome.fault or result.fault
+            batch = self._run(job, transfer, shard, count)
+            outcome = Outcome()
+            with reading(self._store, batch, outcome) as leases:
+                for span, lease in leases:
+                    for block_id, payload in zip(transfer.block_ids[span], lease.payloads(), strict=False):
+                        pages.read_payload(block_id, payload, shard, transfer.shards)
+            count, result.fault = outcome.num_blocks, outcome.reason or result.fault
             result.num_bytes += outcome.num_bytes
         return count
 
@@ -88,9 +90,7 @@ class Copier:
         for transfer in transfers:
             if pages := self._groups.get(transfer.group):
                 for shard in pages.overlapping(transfer.shards):
-                    run = self._run(job, transfer, shard, len(transfer.hashes))
-                    for block_hash in run.hashes:
-                        self._store.read(Run(run.namespace, [block_hash], run.sizes[:1]), lambda *_: None, verify=True)
+                    scrub(self._store, self._run(job, transfer, shard, len(transfer.hashes)))
 
     def _start_save(self, job: Job) -> Result:
         """Blocks that are other ranks' business count as done."""
@@ -104,14 +104,14 @@ class Copier:
     def _write(self, job: Job, transfer: Transfer, pages: Pages, result: Result) -> None:
         assert transfer.stamps
         run = self._run(job, transfer, pages.shard, len(transfer.hashes))
-        outcome = self._store.write(
-            run, lambda index, payload: pages.write_payload(transfer.block_ids[index], payload), transfer.stamps
-        )
+        outcome = write(self._store, run, ArrayRows(pages._arrays, transfer.block_ids), transfer.stamps)
         result.num_blocks += outcome.num_blocks
         result.num_bytes += outcome.num_bytes
-        result.fault = result.fault or outcome.fault
+        result.fault = result.fault or outcome.reason
 
-    def _run(self, job: Job, transfer: Transfer, shard: int, count: int) -> Run:
+    def _run(self, job: Job, transfer: Transfer, shard: int, count: int) -> BlockBatch:
         pages = self._groups[transfer.group]
         namespace = part_namespace(job.base, transfer.group, self._stage, shard, transfer.shards)
-        return Run(namespace, transfer.hashes[:count], [pages.block_bytes * pages.shards // transfer.shards] * count)
+        return BlockBatch(
+            namespace, transfer.hashes[:count], [pages.block_bytes * pages.shards // transfer.shards] * count
+        )

@@ -13,7 +13,7 @@ from vllm import envs
 from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
 
-from mooncake_conn.identity import MODEL_ID_PREFIX
+from mooncake_conn.identity import ALGORITHM_FACT, MODEL_ID_PREFIX, SEED_FACT
 from mooncake_conn.pool.directory import SHM_PATH
 from mooncake_conn.pool.segment import FORMAT_VERSION
 from mooncake_conn.settings import Settings
@@ -23,6 +23,29 @@ from . import checkpoints, compat, patches
 from .compat import CacheGroup
 from .jobs import UnsupportedError
 from .messages import Split
+
+FIXES = {
+    "weights": "serve the same checkpoint",
+    ALGORITHM_FACT: "use the same --prefix-caching-hash-algo",
+    SEED_FACT: "give every engine the same PYTHONHASHSEED, or unset it and use sha256",
+    "dtype": "use the same --dtype",
+    "block size": "use the same --block-size",
+    "KV cache dtype": "use the same --kv-cache-dtype",
+    "quantization": "use the same --quantization",
+    "load format": "use the same --load-format",
+    "vLLM version": "run the same version of vLLM",
+    "model config": "use the same config.json and --hf-overrides",
+    "long rope": "use the same --max-model-len",
+    "tensor parallel size": "use the same --tensor-parallel-size, since this model's KV does not split by head",
+    "pipeline parallel size": "use the same --pipeline-parallel-size",
+    "drafter": "use the same --speculative-config",
+    "multimodal": "use the same multimodal settings",
+    "media processor": "use the same preprocessor_config.json and processor_config.json",
+    "batch invariance": "use the same VLLM_BATCH_INVARIANT",
+    "kind of GPU": "use the same kind of GPU, or KV that is neither quantized nor batch invariant",
+    "layout": "use the same VLLM_KV_CACHE_LAYOUT",
+    "attention": "use the same attention backend on the same kind of device",
+}
 
 # These keep each head's bytes within that head's range of the tensor. Others may spread a head over the page.
 _BACKENDS_THAT_SPLIT = frozenset({"FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION", "CPU_ATTN"})

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mooncake_conn.identity import part_digest
-from mooncake_conn.pool.eviction import Stamps
+from mooncake_conn.pool.eviction import Priorities
 
 
 class UnsupportedError(Exception):
@@ -26,7 +26,7 @@ class Transfer(NamedTuple):
     shards: int  # How the pool holds them, which may differ from how this engine does.
     hashes: Sequence[bytes]
     block_ids: Sequence[int]
-    stamps: Stamps | None = None  # For a save.
+    stamps: Priorities | None = None  # For a save.
 
 
 class Adapter(NamedTuple):

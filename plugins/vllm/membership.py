@@ -133,6 +133,7 @@ class Membership:
             "tp": self._config.parallel_config.tensor_parallel_size,
             "problem": self._problem,
             "reproducible": self._seed.is_reproducible,
+            "fixes": fingerprint.FIXES,
             "tiers": [str(url) for url in settings.tiers],
             "listen": settings.listen and str(settings.listen),
         }
@@ -195,7 +196,7 @@ class Membership:
             if isinstance(record.facts, Mapping) and (
                 record.facts.get("weights") == self.facts["weights"] or record.engine.get("model") == name
             ):
-                found = differences(self.facts, record.facts)
+                found = differences(self.facts, record.facts, fingerprint.FIXES)
                 # Layers differ whenever a setting does, and the setting is what people can change.
                 found = [each for each in found if not each.fact.startswith("layers")] or found
                 named = "; ".join(map(str, found[:MAX_NAMED_DIFFERENCES]))

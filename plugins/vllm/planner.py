@@ -72,7 +72,7 @@ class Planner:
             ]
             if chosen:
                 hashes, places, block_ids = zip(*chosen, strict=True)
-                stamps = tracked.chain.stamps(self._positions(index, places))
+                stamps = tracked.chain.priorities(self._positions(index, places))
                 transfers.append(Transfer(index, self._catalog.parts[index].shards, hashes, block_ids, stamps))
         self._saving.update((tracked.base, each.group, name) for each in transfers for name in each.hashes)
         return transfers

@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from mooncake_conn.pool.eviction import Stamps
+from mooncake_conn.pool.eviction import Priorities
 from mooncake_conn.pool.store import Store
 
 from .copier import Copier
@@ -218,7 +218,7 @@ class StagedCopier(Copier):
 def _part(transfer: Transfer, start: int, stop: int, place: int = 0) -> Transfer:
     """Some of a transfer's blocks, as they lie in a buffer from `place` on."""
     hashes, stamps = transfer.hashes[start:stop], transfer.stamps
-    stamps = stamps and Stamps(stamps.tick, stamps.values[start:stop])
+    stamps = stamps and Priorities(stamps.tick, stamps.stamps[start:stop])
     return transfer._replace(hashes=hashes, block_ids=range(place, place + len(hashes)), stamps=stamps)
 
 

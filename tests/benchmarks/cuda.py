@@ -10,7 +10,7 @@ import time
 
 import torch
 
-from mooncake_conn.pool.eviction import Stamps
+from mooncake_conn.pool.eviction import Priorities
 from mooncake_conn.pool.store import Store
 from mooncake_conn.settings import Settings
 from mooncake_conn_plugins.vllm.jobs import Job, Transfer
@@ -54,7 +54,7 @@ def measure(report, store, device):
 
     def save():
         hashes[:], tick = [os.urandom(32) for _ in sources], next(ticks)
-        job = Job(0, "", bytes(16), [Transfer(0, 1, list(hashes), sources, Stamps(tick, [tick] * NUM_BLOCKS))])
+        job = Job(0, "", bytes(16), [Transfer(0, 1, list(hashes), sources, Priorities(tick, [tick] * NUM_BLOCKS))])
         return seconds(lambda: until_done(lambda: held.append(seconds(lambda: copier.save([job])))))
 
     def load():

@@ -38,6 +38,10 @@ def join(pool, pool_dir):
         def join(facts=None, pool=pool.name, **engine):
             facts = FACTS | (facts or {})
             usual = {"model": "llama", "pid": 7, "host": "box", "started": time.time(), "role": "kv_both", "tp": 1}
+            usual["fixes"] = {
+                ALGORITHM_FACT: "use the same --prefix-caching-hash-algo",
+                "dtype": "use the same --dtype",
+            }
             store = stores.enter_context(contextlib.closing(Store(Settings(pool, 8 << 20, str(pool_dir)))))
             store.join(Record(namespace_digest(facts), facts, usual | {"reproducible": True} | engine))
             return store

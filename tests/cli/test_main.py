@@ -36,7 +36,7 @@ def test_nothing_heavy_is_imported(pool, pool_dir):
     command = [sys.executable, "-X", "importtime", "-m", "mooncake_conn", "status", "--directory", pool_dir]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
     imported = {line.split("|")[-1].strip() for line in lines}
-    assert "mooncake_conn.cli.survey" in imported
+    assert "mooncake_conn.cli.inspect" in imported
     assert not imported & {"torch", "vllm", "matplotlib"}
 
 

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 
 from mooncake_conn import Pool
+from mooncake_conn.pool import buffers
 from mooncake_conn_plugins.vllm import pages, planner, staging
 from tests.plugins.rig import WrongKVError, prompt
 from tests.plugins.support import (
@@ -194,7 +195,7 @@ def test_an_error_in_a_load_recomputes(make_engine, either_copier, monkeypatch, 
 
 def test_an_error_in_a_save_publishes_nothing(make_engine, either_copier, pool_name, monkeypatch):
     engine = make_engine()
-    with mock.patch.object(pages.Pages, "write_payload", side_effect=KeyError("a bug")):
+    with mock.patch.object(buffers.Pieces, "copy_to", side_effect=KeyError("a bug")):
         results = [engine.generate(prompt(100, seed), 3) for seed in range(2)]
     assert all(result.tokens == result.expected for result in results)
     assert (segments(pool_name), faults(engine), len(engine.messages("ERROR"))) == ([], {"skipped_saves error": 12}, 1)

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from mooncake_conn.pool.eviction import Stamps
+from mooncake_conn.pool.eviction import Priorities
 from mooncake_conn.pool.store import Store
 from mooncake_conn.settings import Settings
 from tests.conftest import require_module
@@ -49,7 +49,7 @@ class Rank:
         self._ids = itertools.count()
 
     def job(self, hashes, block_ids):
-        transfer = Transfer(0, 1, hashes, list(block_ids), Stamps(1, list(range(len(hashes), 0, -1))))
+        transfer = Transfer(0, 1, hashes, list(block_ids), Priorities(1, list(range(len(hashes), 0, -1))))
         return Job(next(self._ids), "request", bytes(16), [transfer])
 
     def results(self, count=1):

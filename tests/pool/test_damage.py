@@ -8,7 +8,7 @@ import time
 import pytest
 
 from mooncake_conn import PoolError
-from mooncake_conn.pool import store, transfer
+from mooncake_conn.pool import lease, store
 from mooncake_conn.pool.records import Record, read_records
 from mooncake_conn.pool.slots import Slots
 from mooncake_conn.pool.table import HEADER_BYTES, Field
@@ -187,7 +187,7 @@ def test_slots_deleted_under_an_intact_table_do_not_stay_in_memory(open_pool, po
 
 
 def test_a_long_write_ends_when_the_pool_is_replaced(open_pool, monkeypatch):
-    monkeypatch.setattr(transfer, "BATCH_BLOCKS", 1)
+    monkeypatch.setattr(lease, "MAX_LEASE_BLOCKS", 1)
     pool, publish = open_pool(support.room_for(5)), Slots.publish
     put(pool, chain("old", 5))
     put(pool, chain("older", 1))  # The queue of victims is filled.

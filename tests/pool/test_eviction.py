@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from mooncake_conn.pool import slots, transfer
-from mooncake_conn.pool.eviction import Stamps
+from mooncake_conn.pool import lease, slots, transfer
+from mooncake_conn.pool.eviction import Priorities
 from mooncake_conn.pool.table import Field
 from tests.tiers.hosts import NAMESPACE, BarePool
 
@@ -135,13 +135,15 @@ def test_no_block_outlives_an_earlier_one_of_its_chain(open_pool):
 
 def test_a_writer_that_lost_the_race_for_a_block_uses_that_slot_for_its_next(monkeypatch):
     """Two replicas often save one prompt at once."""
-    monkeypatch.setattr(transfer, "BATCH_BLOCKS", 1)
+    monkeypatch.setattr(lease, "MAX_LEASE_BLOCKS", 1)
     with contextlib.closing(BarePool(capacity="256KiB")) as pool:
         hashes = [bytes([number]) * 32 for number in range(9)]
-
-        def lose_the_race(index, payload):
-            pool.put(hashes[: index + 1])
-
-        run = transfer.Run(NAMESPACE, hashes, [pool.block_bytes] * 9)
-        assert pool.store.write(run, lose_the_race, Stamps(1000, [1] * 9)).num_blocks == 9
+        batch = lease.BlockBatch(NAMESPACE, hashes, [pool.block_bytes] * 9)
+        outcome = lease.Outcome()
+        with transfer.writing(pool.store, batch, Priorities(1000, [1] * 9), outcome) as leases:
+            for span, loser in leases:
+                loser.payloads()
+                pool.put(hashes[: span.stop])
+                loser.commit()
+        assert outcome.num_blocks == 9
         assert len(pool.held(hashes)) == 9

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from mooncake_conn.pool import segment, transfer
+from mooncake_conn.pool import lease, segment
 from mooncake_conn.pool.buffers import Pieces
 from mooncake_conn.pool.directory import File
 
@@ -47,7 +47,7 @@ def remove(monkeypatch, function, guard):
 
 
 def test_without_the_readers_lock_a_test_fails(open_pool, monkeypatch):
-    remove(monkeypatch, transfer.hold, "not file.try_lock(exclusive=False)")
+    remove(monkeypatch, lease.hold, "not file.try_lock(exclusive=False)")
     with pytest.raises(AssertionError, match="wrong blocks were returned"):
         test_a_block_is_not_recycled_between_its_check_and_its_copy(open_pool, monkeypatch)
 

@@ -10,11 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from mooncake_conn.identity import ALGORITHM_FACT, SEED_FACT, namespace_digest
+from mooncake_conn.pool import transfer
+from mooncake_conn.pool.buffers import Pieces
 from mooncake_conn.pool.eviction import Chain
-from mooncake_conn.pool.groups import Group
+from mooncake_conn.pool.index import Group
+from mooncake_conn.pool.lease import BlockBatch
 from mooncake_conn.pool.store import Store
 from mooncake_conn.pool.table import hash_keys
-from mooncake_conn.pool.transfer import Run
 from mooncake_conn.settings import Settings
 from mooncake_conn.tiers.mover import Mover, Want
 
@@ -64,11 +66,9 @@ class BarePool:
         order.follow(hashes)
         order.use(self.store.attach().table)
 
-        def copy(index, to):
-            to[:] = content(namespace, hashes[index], self.block_bytes)
-
-        run = Run(namespace, hashes, [self.block_bytes] * len(hashes))
-        assert self.store.write(run, copy, order.stamps()).num_blocks == len(hashes)
+        blocks = [Pieces(content(namespace, each, self.block_bytes), writable=False) for each in hashes]
+        batch = BlockBatch(namespace, hashes, [self.block_bytes] * len(hashes))
+        assert transfer.write(self.store, batch, blocks, order.priorities()).num_blocks == len(hashes)
 
     def held(self, hashes, namespace=NAMESPACE):
         """The positions that the pool holds. Every byte of them is checked."""
@@ -81,10 +81,11 @@ class BarePool:
             shutil.rmtree(self._own_directory, ignore_errors=True)
 
     def _is_right(self, namespace, block_hash):
-        def check(_, payload):
-            assert np.array_equal(payload, content(namespace, block_hash, self.block_bytes)), "A wrong hit"
-
-        return self.store.read(Run(namespace, [block_hash], [self.block_bytes]), check).num_blocks == 1
+        found = np.empty(self.block_bytes, np.uint8)
+        batch = BlockBatch(namespace, [block_hash], [self.block_bytes])
+        is_hit = transfer.read(self.store, batch, [Pieces(found, writable=True)]).num_blocks == 1
+        assert not is_hit or np.array_equal(found, content(namespace, block_hash, self.block_bytes)), "A wrong hit"
+        return is_hit
 
 
 class Host(BarePool):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import xxhash
 
-from mooncake_conn.pool.groups import Group
+from mooncake_conn.pool.index import Group
 from mooncake_conn.tiers import blocks
 from mooncake_conn.tiers.blocks import Name
 from tests.tiers.hosts import BarePool

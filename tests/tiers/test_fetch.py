@@ -11,9 +11,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from mooncake_conn.identity import part_digest
-from mooncake_conn.pool import upkeep
+from mooncake_conn.pool import maintenance
 from mooncake_conn.pool.directory import TABLE_NAME
-from mooncake_conn.pool.groups import Group, alignment
+from mooncake_conn.pool.index import Group, alignment
 from mooncake_conn.pool.table import hash_keys
 from mooncake_conn.settings import parse_tier
 from mooncake_conn.tiers import Context, Tier, blocks, turns
@@ -217,7 +217,7 @@ def test_a_folders_large_blocks_skip_the_buffers_once_their_size_is_known(tmp_pa
         pool.put(HASHES)
         (lane := connect(pool, tier)).outbox.offer(Name(NAMESPACE, each) for each in HASHES)
         lane.outbox.drain(60)
-        upkeep.clear(pool.store.attach())
+        maintenance.clear(pool.store.attach())
         fetch(pool, lane, limit=1)
         tier.load = None
         fetch(pool, lane)
@@ -246,7 +246,7 @@ def test_the_pool_ends_up_with_the_longest_hit_that_was_possible(pool):
     def check(first, second, contents, start, limit):
         groups = [(first, [[A, B], [C]]), (second, [[D]])]
         stored = dict(zip((A, B, C, D), contents, strict=True))
-        upkeep.clear(pool.store.attach())
+        maintenance.clear(pool.store.attach())
         tier.blocks.clear()
         for namespace, positions in stored.items():
             tier.fill(positions, namespace)

@@ -7,8 +7,8 @@ import pytest
 
 from mooncake_conn.errors import SettingError
 from mooncake_conn.identity import ALGORITHM_FACT, SEED_FACT, namespace_digest
-from mooncake_conn.pool import upkeep
-from mooncake_conn.pool.groups import Group
+from mooncake_conn.pool import maintenance
+from mooncake_conn.pool.index import Group
 from mooncake_conn.pool.records import Record
 from mooncake_conn.settings import Settings, parse_tier
 from mooncake_conn.tiers import admin, wire
@@ -85,7 +85,7 @@ def test_one_of_two_replicas_listens_and_the_other_takes_over(route, listener, s
 
 def test_a_pool_that_was_deleted_is_served_again(route, listener, start_host):
     reader = start_host(inside=route.far, **route.reader).wait_for_tiers()
-    upkeep.remove(listener.store.directory)
+    maintenance.remove(listener.store.directory)
     listener.put(chain("b", 4))
     wait_until(lambda: reader.fetch(chain("b", 4)) == WHOLE)
 

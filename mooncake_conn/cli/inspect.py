@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ..errors import printable
-from ..identity import MODEL_DIGEST_BYTES
+from ..identity import MODEL_DIGEST_BYTES, Fixes
 from ..pool.directory import SHM_PATH, Directory, list_pools
 from ..pool.records import Record, read_records
 from ..pool.slots import Slots
@@ -83,6 +83,10 @@ class Model:
     def facts(self) -> Mapping[str, object]:
         facts = self.records[0].facts if self.records else {}
         return facts if isinstance(facts, Mapping) else {"facts": facts}
+
+    @property
+    def fixes(self) -> Fixes:
+        return {fact: fix for record in self.records for fact, fix in record.fixes.items()}
 
     @property
     def names(self) -> list[str]:

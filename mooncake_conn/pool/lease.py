@@ -1,0 +1,263 @@
+"""Leases: some blocks, locked so that a caller can read or write them in place.
+
+A lease is a context manager. Its payloads are valid until it is closed, and it belongs to one thread.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from ..errors import MissReason
+from . import segment
+from .buffers import Blocks
+from .directory import File, UntrustedFileError, block_name
+from .eviction import Priorities
+from .mapping import Bytes, kept_mapping
+from .slots import Claim, Slots
+from .table import hash_keys, namespace_key
+from .threads import for_each, quick_handovers
+
+# What one lease keeps locked and open.
+MAX_LEASE_BLOCKS = 64
+MAX_LEASE_BYTES = 128 << 20
+
+
+@dataclass(frozen=True)
+class BlockBatch:
+    """Some blocks of one namespace, with the size of each payload."""
+
+    namespace: bytes
+    hashes: Sequence[bytes]
+    sizes: Sequence[int]
+
+    def __len__(self) -> int:
+        return len(self.hashes)
+
+    def __getitem__(self, span: slice) -> "BlockBatch":
+        return BlockBatch(self.namespace, self.hashes[span], self.sizes[span])
+
+    def lease_spans(self) -> Iterator[slice]:
+        """Cut the batch into spans that each fit one lease."""
+        largest = max(max(self.sizes, default=1), 1)
+        step = max(1, min(MAX_LEASE_BLOCKS, MAX_LEASE_BYTES // largest))
+        for start in range(0, len(self), step):
+            yield slice(start, start + step)
+
+
+@dataclass
+class Outcome:
+    """What came of reading or writing some blocks."""
+
+    num_blocks: int = 0  # The leading blocks that were read, or that are present after a write.
+    num_bytes: int = 0  # Really copied.
+    reason: MissReason | None = None  # Why the next block failed.
+    seconds: float = 0
+
+    def add(self, later: "Outcome") -> None:
+        """Count the outcome for the blocks that come next. The first failure is the one that is kept."""
+        self.num_blocks += later.num_blocks
+        self.num_bytes += later.num_bytes
+        self.reason = self.reason or later.reason
+
+
+class WrongSizeError(ValueError):
+    """An intact block has another size than its reader expects."""
+
+    def __init__(self, index: int, stored_bytes: int, expected_bytes: int) -> None:
+        super().__init__(index, stored_bytes, expected_bytes)
+
+    def __str__(self) -> str:
+        return (
+            "Block {} has {} bytes, but its destination has {}. Give a destination of the same size, or put the size "
+            "among the namespace's facts."
+        ).format(*self.args)
+
+
+class MissError(Exception):
+    def __init__(self, reason: MissReason) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+def hold(slots: Slots, namespace: bytes, block_hash: bytes) -> File:
+    """Open a block with a shared lock, which keeps it from eviction. Its content is not checked yet."""
+    name = block_name(namespace, block_hash)
+    try:
+        file = slots.directory.open(name)
+    except (FileNotFoundError, UntrustedFileError) as error:
+        was_listed = slots.forget_if_unnamed(name, hash_keys([block_hash]) ^ namespace_key(namespace))
+        if isinstance(error, UntrustedFileError):
+            raise MissError(MissReason.UNTRUSTED) from None
+        raise MissError(MissReason.DAMAGED if was_listed else MissReason.MISSING) from None
+    try:
+        if not file.try_lock(exclusive=False):
+            raise MissError(MissReason.BUSY)
+        if not segment.is_safe_to_map(file):
+            raise MissError(discard(slots, namespace, block_hash, file))
+    except BaseException:
+        file.close()
+        raise
+    return file
+
+
+def discard(slots: Slots, namespace: bytes, block_hash: bytes, file: File) -> MissReason:
+    """Unpublish a held file that is not the block it should be, and return why it misses."""
+    name = block_name(namespace, block_hash)
+    if not slots.directory.is_named(name, file):
+        return MissReason.MISSING  # It was recycled between our opening and our locking it.
+    slots.forget(hash_keys([block_hash]) ^ namespace_key(namespace))
+    slots.directory.unlink(name)
+    return MissReason.DAMAGED
+
+
+class _Lease:
+    def __init__(self, slots: Slots, batch: BlockBatch) -> None:
+        self.batch = batch
+        self.outcome = Outcome()
+        self._slots = slots
+        self._held = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        with self._held as held:
+            held.enter_context(quick_handovers())
+            self._lock()
+            self._held = held.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._held.close()
+
+    def _lock(self) -> None:
+        raise NotImplementedError
+
+
+class ReadLease(_Lease):
+    """The leading blocks of a batch that are present, safe from eviction. Call one of its two methods, once."""
+
+    def __init__(self, slots: Slots, batch: BlockBatch, *, verify: bool) -> None:
+        super().__init__(slots, batch)
+        self._verify = verify
+        self._files: list[File] = []
+
+    def copy_to(self, blocks: Blocks) -> None:
+        """Check and copy the blocks. `outcome` then says how many arrived. Ignore what the other destinations hold."""
+        self._read(blocks)
+
+    def payloads(self) -> list[Bytes]:
+        """Check the blocks, and return the leading intact ones in place. Do not write to them."""
+        return self._read(None)
+
+    def _lock(self) -> None:
+        try:
+            for block_hash in self.batch.hashes:
+                self._files.append(self._held.enter_context(hold(self._slots, self.batch.namespace, block_hash)))
+        except MissError as miss:
+            self.outcome.reason = miss.reason
+
+    def _read(self, blocks: Blocks | None) -> list[Bytes]:
+        batch = self.batch
+        intact: dict[int, Bytes] = {}
+
+        def read_one(index: int) -> None:
+            payload = self._checked_payload(index)
+            if payload is None:
+                return
+            intact[index] = payload
+            if blocks is not None and len(payload) == batch.sizes[index]:
+                blocks[index].fill_from(payload)
+
+        for_each(read_one, len(self._files), sum(batch.sizes[: len(self._files)]))
+        for index, file in enumerate(self._files):
+            if index not in intact:
+                self.outcome.reason = discard(self._slots, batch.namespace, batch.hashes[index], file)
+                break
+            if len(intact[index]) != batch.sizes[index]:
+                raise WrongSizeError(index, len(intact[index]), batch.sizes[index])
+            self.outcome.num_blocks += 1
+            self.outcome.num_bytes += batch.sizes[index]
+        return [intact[index] for index in range(self.outcome.num_blocks)]
+
+    def _checked_payload(self, index: int) -> Bytes | None:
+        key = segment.key_of(self.batch.namespace, self.batch.hashes[index])
+        memory = kept_mapping(self._files[index])
+        payload = segment.payload_of(memory, key, verify=self._verify)
+        if payload is not None and len(payload) != self.batch.sizes[index]:
+            return segment.payload_of(memory, key, verify=True)  # Blame the caller only if the block is intact.
+        return payload
+
+
+class WriteLease(_Lease):
+    """Slots for those blocks of a batch that the pool lacks, up to the first that finds no room.
+
+    Fill them with `copy_from` or through `payloads`, then `commit`. Without that nothing is published.
+    """
+
+    def __init__(self, slots: Slots, batch: BlockBatch, priorities: Priorities) -> None:
+        super().__init__(slots, batch)
+        self._priorities = priorities
+        self._keys = hash_keys(batch.hashes) ^ namespace_key(batch.namespace)
+        self._names = [block_name(batch.namespace, block_hash) for block_hash in batch.hashes]
+        self._claims: dict[int, Claim] = {}  # By the block's index in the batch.
+        self._num_with_room = len(batch)
+        self._is_sealed = False
+
+    def copy_from(self, blocks: Blocks) -> None:
+        """Fill the slots from the batch's blocks."""
+
+        def write_one(index: int) -> None:
+            blocks[index].copy_to(self._begin(index))
+            self._seal(index, None)
+
+        indices = list(self._claims)
+        num_bytes = sum(self.batch.sizes[index] for index in indices)
+        for_each(lambda offset: write_one(indices[offset]), len(indices), num_bytes)
+        self._is_sealed = True
+
+    def payloads(self) -> dict[int, Bytes]:
+        """Return the memory to fill, by each block's index in the batch."""
+        return {index: self._begin(index) for index in self._claims}
+
+    def commit(self, checksums: Sequence[int] | None = None) -> None:
+        """Publish the blocks. A writer that filled `payloads` and has verified them may give their checksums."""
+        tick, stamps = self._priorities
+        for index, claim in self._claims.items():
+            self.outcome.num_blocks = index
+            if not self._is_sealed:
+                self._seal(index, checksums[index] if checksums else None)
+            self._slots.publish(claim, self._names[index], self._keys[index : index + 1], stamps[index], tick)
+            claim.file.close()
+            self.outcome.num_bytes += self.batch.sizes[index]
+        self.outcome.num_blocks = self._num_with_room
+        if self._num_with_room < len(self.batch):
+            self.outcome.reason = MissReason.FULL
+
+    def _lock(self) -> None:
+        slots = self._slots
+        missing = self._missing_blocks()
+        sizes = [segment.slot_bytes(self.batch.sizes[index]) for index in missing]
+        claims = slots.claim(sizes, self._priorities.tick, self._held, slots.block_budget())
+        self._claims = dict(zip(missing, claims, strict=False))
+        for index, claim in self._claims.items():
+            slots.table.rows.label(claim.slot, self.batch.namespace, self.batch.hashes[index], is_record=False)
+        if len(claims) < len(missing):
+            self._num_with_room = missing[len(claims)]
+
+    def _missing_blocks(self) -> list[int]:
+        is_missing = self._slots.table.rows.find(self._keys) < 0
+        # The table cannot know of a name that was deleted by hand.
+        for index in np.flatnonzero(~is_missing).tolist():
+            if not self._slots.directory.exists(self._names[index]):
+                is_missing[index] = True
+                self._slots.forget_if_unnamed(self._names[index], self._keys[index : index + 1])
+        return list(np.flatnonzero(is_missing).tolist())
+
+    def _begin(self, index: int) -> Bytes:
+        key = segment.key_of(self.batch.namespace, self.batch.hashes[index])
+        return segment.begin(kept_mapping(self._claims[index].file), key, self.batch.sizes[index])
+
+    def _seal(self, index: int, checksum: int | None) -> None:
+        key = segment.key_of(self.batch.namespace, self.batch.hashes[index])
+        segment.seal(kept_mapping(self._claims[index].file), key, checksum)
