@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..errors import SettingError
 from ..settings import Settings, TierUrl
 from .base import Context, describe, find_kind, make_tier
-from .link import join_parent, start_child
+from .mover.ipc import join_parent, start_child
 
 
 class Result(NamedTuple):
@@ -37,7 +37,7 @@ def is_read_only(url: TierUrl) -> bool:
 
 
 def _run(url: TierUrl, settings: Settings, request: tuple[object, ...], timeout: float) -> Result:
-    process, link = start_child("admin", replace(settings, tiers=(url,), listen=None))
+    process, link = start_child(f"{__package__}.admin", replace(settings, tiers=(url,), listen=None))
     try:
         link.send(*request)
         return Result(*(link.receive(timeout) or (False, f"it did not answer in {timeout:g} s")))

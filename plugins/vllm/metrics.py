@@ -33,7 +33,7 @@ COUNTERS = {
     "skipped_saves": "Blocks that were not stored.",
     "unshared_requests": "Requests served wholly or partly without the pool.",
 }
-TIER_COUNTERS = {f"tier_{name}": text for name, text in mover.COUNTERS.items()}
+TIER_COUNTERS = mover.COUNTERS
 GAUGES = {
     "sharing": "1 while the engine uses the pool.",
     "unreproducible": "1 if no other process can compute this engine's block hashes.",
@@ -93,7 +93,7 @@ class PromMetrics(KVConnectorPromMetrics):
         # From the start, so that a rate sees the first increase and an alert needs no request.
         zeros = {f"{name} {reason}".strip(): 0 for name in COUNTERS for reason in REASONS.get(name, [""])}
         settings = Settings.parse(config.kv_transfer_config.kv_connector_extra_config)
-        zeros |= {f"tier_{name} {label}": 0 for label, name in mover.counters_of(settings)}
+        zeros |= {f"{name} {label}": 0 for name, label in mover.counter_keys(settings)}
         is_reproducible = resolve_seed(config.cache_config.prefix_caching_hash_algo).is_reproducible
         for engine in self.per_engine_labelvalues:
             self.observe({"counters": zeros, "gauges": {"unreproducible": int(not is_reproducible)}}, engine)

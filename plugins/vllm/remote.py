@@ -5,8 +5,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from mooncake_conn.counters import Counters
+from mooncake_conn.pool.index import PrefixIndex
 from mooncake_conn.settings import Settings
-from mooncake_conn.tiers.mover import Mover, Want
+from mooncake_conn.tiers.mover import FetchRequest, Mover
 
 from .catalog import Catalog, Tracked
 from .jobs import Job
@@ -19,13 +21,14 @@ class Remote:
     def __init__(self, settings: Settings, counts: Counts, ledger: Ledger, membership: Membership) -> None:
         self._counts, self._ledger, self._membership = counts, ledger, membership
         self._pid = os.getpid()
-        self._mover = Mover(settings) if settings.tiers or settings.listen else None
+        self._tier_counters = Counters()
+        self._mover = Mover(settings, self._tier_counters) if settings.tiers or settings.listen else None
         if self._mover:
             atexit.register(self.close)  # vLLM never shuts down an engine that runs in a script's own process.
 
     def set_identity(self, facts: Mapping[str, Any] | None) -> None:
         if self._mover:
-            self._mover.set_identity(facts)
+            self._mover.set_identity(facts, {})
 
     def fetch(self, tracked: Tracked, catalog: Catalog, start: int, limit: int, *, may_write: bool) -> bool:
         """Ask the tiers, once, for what the pool lacks. Return whether to wait for them."""
@@ -34,7 +37,8 @@ class Remote:
                 (parts.group, [catalog.namespaces(tracked.base, index, shards) for shards in parts.splits])
                 for index, parts in enumerate(catalog.parts)
             ]
-            want = Want(tracked.names(), start, limit, groups, may_write)
+            index = PrefixIndex([group for group, _ in groups], [layouts for _, layouts in groups])
+            want = FetchRequest(tracked.names(), start, limit, index, may_write)
             tracked.has_fetched, tracked.ticket = True, self._mover.fetch(want)
         return tracked.ticket is not None
 
@@ -55,8 +59,8 @@ class Remote:
 
     def collect_counts(self) -> None:
         if self._mover:
-            for (tier, name), amount in self._mover.take_counts().items():
-                self._counts.add(f"tier_{name}", amount, tier)
+            for (name, tier), amount in self._tier_counters.take().items():
+                self._counts.add(name, amount, tier)
 
     def close(self) -> None:
         """The last saves of a script may be in the pool, with no step left to report them."""

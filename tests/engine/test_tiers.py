@@ -35,7 +35,7 @@ def _prepare(network_path):
     with open(network_path) as network:
         if not os.path.sameopenfile(network.fileno(), os.open("/proc/thread-self/ns/net", os.O_RDONLY)):
             enter(network)
-    mover.START_SECONDS = mover.QUIET_SECONDS = mover.STUCK_SECONDS = PATIENT
+    mover.supervisor.START_SECONDS = mover.supervisor.QUIET_SECONDS = mover.supervisor.STUCK_SECONDS = PATIENT
 
 
 @pytest.fixture
@@ -120,7 +120,9 @@ def test_an_engine_hits_what_another_wrote_on_another_pool(make_route, start_alo
     counts = reader.counts()
     assert counts[f"tier_fetched_blocks {label}"] == NUM_BLOCKS
     assert counts[f"tier_fetched_bytes {label}"] == saved_bytes
-    assert f"# HELP {PREFIX}tier_fetched_blocks_total {mover.COUNTERS['fetched_blocks']}" in reader.run(_exposition)
+    assert f"# HELP {PREFIX}tier_fetched_blocks_total {mover.COUNTERS['tier_fetched_blocks']}" in reader.run(
+        _exposition
+    )
     if kind == "peer":
         wait_for_count(writer, f"tier_served_blocks listen://{route.writer['listen']}", NUM_BLOCKS)
     assert not writer.messages("WARNING") and not reader.messages("WARNING")

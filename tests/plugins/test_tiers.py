@@ -28,7 +28,7 @@ def folder(tmp_path):
 def make_host(pool_dir, make_engine, folder, monkeypatch):
     """`make_engine`, each with a pool of its own and the one tier."""
     for limit in ("START_SECONDS", "QUIET_SECONDS", "STUCK_SECONDS"):
-        monkeypatch.setattr(mover, limit, PATIENT)
+        monkeypatch.setattr(mover.supervisor, limit, PATIENT)
     monkeypatch.setattr(rig_engine, "STALL_SECONDS", PATIENT)
     numbers = itertools.count()
 

@@ -104,7 +104,7 @@ def make_route(request, tmp_path, tier_variables):
 def start_host(monkeypatch):
     """`Host`, closed after the test. `inside` is a route's `near` or `far`."""
     for limit in ("START_SECONDS", "QUIET_SECONDS", "STUCK_SECONDS"):
-        monkeypatch.setattr(f"mooncake_conn.tiers.mover.{limit}", PATIENT)
+        monkeypatch.setattr(f"mooncake_conn.tiers.mover.supervisor.{limit}", PATIENT)
     with contextlib.ExitStack() as hosts:
 
         def start(*args, inside=contextlib.nullcontext, **kwargs):

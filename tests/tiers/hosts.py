@@ -9,16 +9,17 @@ from pathlib import Path
 
 import numpy as np
 
+from mooncake_conn.counters import Counters
 from mooncake_conn.identity import ALGORITHM_FACT, SEED_FACT, namespace_digest
 from mooncake_conn.pool import transfer
 from mooncake_conn.pool.buffers import Pieces
 from mooncake_conn.pool.eviction import Chain
-from mooncake_conn.pool.index import Group
+from mooncake_conn.pool.index import Group, PrefixIndex
 from mooncake_conn.pool.lease import BlockBatch
 from mooncake_conn.pool.store import Store
 from mooncake_conn.pool.table import hash_keys
 from mooncake_conn.settings import Settings
-from mooncake_conn.tiers.mover import Mover, Want
+from mooncake_conn.tiers.mover import FetchRequest, Mover
 
 FACTS = {"weights": "0123abcd", "dtype": "bfloat16", ALGORITHM_FACT: "sha256", SEED_FACT: "default"}
 NAMESPACE = namespace_digest(FACTS)
@@ -92,8 +93,9 @@ class Host(BarePool):
     def __init__(self, *tiers, facts=FACTS, **settings):
         super().__init__(**{"tiers": tiers} | settings)
         self._counts = collections.Counter()
-        self.mover = Mover(self.settings)
-        self.mover.set_identity(facts)
+        self.counters = Counters()
+        self.mover = Mover(self.settings, self.counters)
+        self.mover.set_identity(facts, {})
 
     def wait_for_tiers(self, count=None):
         count = len(self.settings.tiers) if count is None else count
@@ -101,8 +103,8 @@ class Host(BarePool):
         return self
 
     def count(self, counter, label=None):
-        self._counts.update(self.mover.take_counts())
-        return sum(n for (tier, name), n in self._counts.items() if name == counter and label in (None, tier))
+        self._counts.update(self.counters.take())
+        return sum(n for (name, tier), n in self._counts.items() if name == f"tier_{counter}" and label in (None, tier))
 
     def wait_for_count(self, counter, total):
         wait_until(lambda: self.count(counter) >= total, f"{total} {counter}")
@@ -114,7 +116,8 @@ class Host(BarePool):
 
     def start_fetch(self, hashes, start=0, limit=None, groups=None):
         groups = groups or [(Group(), [[NAMESPACE]])]
-        return self.mover.fetch(Want(hashes, start, len(hashes) if limit is None else limit, groups))
+        index = PrefixIndex([group for group, _ in groups], [layouts for _, layouts in groups])
+        return self.mover.fetch(FetchRequest(hashes, start, len(hashes) if limit is None else limit, index))
 
     def wait(self, ticket):
         wait_until(lambda: not (ticket and self.mover.is_pending(ticket)), "a fetch")

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from mooncake_conn.counters import Counters
 from mooncake_conn.identity import part_digest
 from mooncake_conn.pool import maintenance
 from mooncake_conn.pool.directory import TABLE_NAME
@@ -17,11 +18,10 @@ from mooncake_conn.pool.index import Group, alignment
 from mooncake_conn.pool.table import hash_keys
 from mooncake_conn.settings import parse_tier
 from mooncake_conn.tiers import Context, Tier, blocks, turns
+from mooncake_conn.tiers.backends.folder import FolderTier
 from mooncake_conn.tiers.blocks import Name
-from mooncake_conn.tiers.fetch import Fetch
-from mooncake_conn.tiers.folder import FolderTier
-from mooncake_conn.tiers.lane import MIN_IN_PLACE_BYTES, Lane
-from mooncake_conn.tiers.link import Counts
+from mooncake_conn.tiers.mover.fetch import Fetch
+from mooncake_conn.tiers.mover.tier_client import MIN_IN_PLACE_BYTES, TierClient
 from tests.tiers.hosts import NAMESPACE, BarePool, chain, wait_until
 
 HASHES = chain("a", 40)
@@ -75,14 +75,14 @@ def pool():
 
 
 def connect(pool, tier, counts=None):
-    lane = Lane(tier, pool.store, counts or Counts(), lambda: None)
+    lane = TierClient(tier, pool.store, counts or Counters(), lambda: None)
     lane.start()
     assert lane.wait_for_start(60)
     return lane
 
 
 def fetch(pool, *tiers, groups=FULL, start=0, limit=40):
-    lanes = [tier if isinstance(tier, Lane) else connect(pool, tier) for tier in tiers]
+    lanes = [tier if isinstance(tier, TierClient) else connect(pool, tier) for tier in tiers]
     made = Fetch(pool.store, lanes, time.monotonic() + 60, HASHES[:limit], start, groups)
     made.run()
     return made
@@ -159,7 +159,7 @@ def test_a_tier_that_hangs_is_left_behind_and_then_skipped(pool):
 
 
 def test_a_hit_that_outlasts_the_deadline_keeps_its_head_and_is_reported(pool, caplog):
-    tier, counts = MemoryTier().fill(range(40)), Counts()
+    tier, counts = MemoryTier().fill(range(40)), Counters()
     made = Fetch(pool.store, [connect(pool, tier, counts)], time.monotonic() + 60, HASHES, 0, FULL)
     land = made._land
 

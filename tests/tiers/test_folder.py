@@ -11,10 +11,11 @@ from unittest import mock
 import pytest
 
 from mooncake_conn.settings import parse_tier
-from mooncake_conn.tiers import Context, TierError, folder
+from mooncake_conn.tiers import Context, TierError
+from mooncake_conn.tiers.backends import folder
+from mooncake_conn.tiers.backends.folder import FolderTier
 from mooncake_conn.tiers.blocks import Name
-from mooncake_conn.tiers.folder import FolderTier
-from mooncake_conn.tiers.lane import MIN_IN_PLACE_BYTES
+from mooncake_conn.tiers.mover.tier_client import MIN_IN_PLACE_BYTES
 from tests.conftest import require
 from tests.tiers.hosts import NAMESPACE, chain, wait_until
 

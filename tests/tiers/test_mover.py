@@ -10,9 +10,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from mooncake_conn.counters import Counters
 from mooncake_conn.settings import Settings
 from mooncake_conn.tiers import mover
-from mooncake_conn.tiers.link import MAX_QUEUED_BLOCKS
+from mooncake_conn.tiers.mover.ipc import MAX_QUEUED_BLOCKS
 from tests.tiers.hosts import FACTS, NAMESPACE, chain, is_running, wait_until
 
 HASHES = chain("a", 8)
@@ -33,8 +34,8 @@ def test_the_first_request_waits_for_a_child_that_is_starting_and_counts_are_exa
     reader = start_host(url)
     assert reader.fetch(HASHES) == WHOLE
     label = url.partition("?")[0]
-    assert reader.mover.take_counts() == {(label, "fetched_blocks"): 8, (label, "fetched_bytes"): 160_000}
-    assert reader.mover.take_counts() == {}
+    assert reader.counters.take() == {("tier_fetched_blocks", label): 8, ("tier_fetched_bytes", label): 160_000}
+    assert reader.counters.take() == {}
 
 
 @pytest.mark.parametrize(("option", "seconds"), [("", 2), ("?timeout=300ms", 0.3)])
@@ -43,7 +44,7 @@ def test_a_request_waits_for_the_timeout_and_no_longer(tmp_path, start_host, mon
     clock = SimpleNamespace(monotonic=lambda: 0.0)
     host.mover.process.send_signal(signal.SIGSTOP)
     with monkeypatch.context() as patch:
-        patch.setattr(mover, "time", clock)
+        patch.setattr(mover.supervisor, "time", clock)
         ticket = host.start_fetch(HASHES)
         clock.monotonic = lambda: seconds - 0.01
         was_pending = host.mover.is_pending(ticket)
@@ -80,8 +81,8 @@ def test_a_killed_child_is_replaced(url, start_host, caplog):
 def test_a_frozen_child_blocks_nothing_and_is_replaced(url, start_host, monkeypatch, caplog):
     reader = start_host(url.replace("timeout=60", "timeout=0.5")).wait_for_tiers()
     first = reader.mover.process
-    monkeypatch.setattr(mover, "QUIET_SECONDS", 1)
-    monkeypatch.setattr(mover, "STUCK_SECONDS", 5)
+    monkeypatch.setattr(mover.supervisor, "QUIET_SECONDS", 1)
+    monkeypatch.setattr(mover.supervisor, "STUCK_SECONDS", 5)
     heard = reader.mover._trusted_until
     wait_until(lambda: reader.mover._trusted_until < heard, "a heartbeat under the new limits")
     first.send_signal(signal.SIGSTOP)
@@ -90,7 +91,7 @@ def test_a_frozen_child_blocks_nothing_and_is_replaced(url, start_host, monkeypa
     for _ in range(3 * MAX_QUEUED_BLOCKS // 1024):
         reader.mover.offer(NAMESPACE, HASHES * 128)
     assert reader.count("dropped_blocks") >= MAX_QUEUED_BLOCKS
-    monkeypatch.setattr(mover, "MAX_PENDING_FETCHES", 1 << 30)
+    monkeypatch.setattr(mover.supervisor, "MAX_PENDING_FETCHES", 1 << 30)
     wait_until(lambda: reader.start_fetch(HASHES) is None, "requests to stop waiting")
 
     wait_until(lambda: reader.mover.process is not first)
@@ -99,7 +100,7 @@ def test_a_frozen_child_blocks_nothing_and_is_replaced(url, start_host, monkeypa
 
 
 def test_a_cancelled_ticket_is_done_and_too_many_requests_do_not_wait(url, start_host, monkeypatch):
-    monkeypatch.setattr(mover, "MAX_PENDING_FETCHES", 2)
+    monkeypatch.setattr(mover.supervisor, "MAX_PENDING_FETCHES", 2)
     reader = start_host(url).wait_for_tiers()
     reader.mover.process.send_signal(signal.SIGSTOP)
     first, second, third = (reader.start_fetch(chain(number, 4)) for number in range(3))
@@ -111,10 +112,10 @@ def test_a_cancelled_ticket_is_done_and_too_many_requests_do_not_wait(url, start
 
 def test_an_engine_that_stopped_sharing_moves_nothing(url, start_host):
     host = start_host(url).wait_for_tiers()
-    host.mover.set_identity(None)
+    host.mover.set_identity(None, {})
     host.save(chain("private", 3))
     assert host.start_fetch(HASHES) is None
-    host.mover.set_identity(FACTS)
+    host.mover.set_identity(FACTS, {})
     host.save(chain("public", 2))
     host.wait_for_count("written_blocks", 2)
 
@@ -153,10 +154,11 @@ def test_the_child_ends_with_a_killed_engine(tmp_path, pool_dir):
 
 def test_a_child_that_cannot_start_costs_one_warning(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(sys, "executable", str(tmp_path / "absent"))
-    made = mover.Mover(Settings.parse({"tiers": str(tmp_path)}))
-    made.set_identity(FACTS)
+    counters = Counters()
+    made = mover.Mover(Settings.parse({"tiers": str(tmp_path)}), counters)
+    made.set_identity(FACTS, {})
     wait_until(lambda: "could not start" in caplog.text)
     made.offer(NAMESPACE, HASHES)
-    assert made.take_counts() == {(f"file://{tmp_path}", "dropped_blocks"): 8}
+    assert counters.take() == {("tier_dropped_blocks", f"file://{tmp_path}"): 8}
     made.close()
     assert len(caplog.records) == 1

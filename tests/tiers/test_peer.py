@@ -5,13 +5,15 @@ import logging
 
 import pytest
 
+from mooncake_conn.counters import Counters
 from mooncake_conn.errors import SettingError
 from mooncake_conn.identity import ALGORITHM_FACT, SEED_FACT, namespace_digest
 from mooncake_conn.pool import maintenance
 from mooncake_conn.pool.index import Group
 from mooncake_conn.pool.records import Record
 from mooncake_conn.settings import Settings, parse_tier
-from mooncake_conn.tiers import admin, wire
+from mooncake_conn.tiers import admin
+from mooncake_conn.tiers.backends.peer import protocol
 from mooncake_conn.tiers.blocks import Name
 from mooncake_conn.tiers.mover import Mover
 from tests.conftest import require_module
@@ -19,7 +21,7 @@ from tests.tiers.hosts import FACTS, NAMESPACE, chain, wait_until
 
 HASHES = chain("a", 4)
 WHOLE = [0, 1, 2, 3]
-SECRET = wire.SECRET_VARIABLE
+SECRET = protocol.SECRET_VARIABLE
 
 
 @pytest.fixture
@@ -55,9 +57,9 @@ def test_a_mismatch_is_refused_and_both_sides_say_what_differs(route, listener, 
 def test_the_seed_that_counts_is_the_effective_one(route, listener, start_host, caplog):
     other = FACTS | {SEED_FACT: "digest 1234"}
     reader = start_host(inside=route.far, **route.reader).wait_for_tiers()
-    reader.mover.set_identity(other)
+    reader.mover.set_identity(other, {})
     assert reader.fetch(HASHES) == [] and SEED_FACT in line_with(caplog, "is skipped")
-    listener.mover.set_identity(other)
+    listener.mover.set_identity(other, {})
     wait_until(lambda: reader.fetch(HASHES) == WHOLE)
     listener.wait_for_count("served_blocks", 4)
 
@@ -106,7 +108,7 @@ def test_another_secret_gets_nothing_and_both_sides_say_so(route, listener, star
 
 
 def test_the_secret_can_come_from_a_file(route, listener, monkeypatch, tmp_path):
-    (tmp_path / "secret").write_text(f"{wire.read_secret(listener.settings.listen).decode()}\n")
+    (tmp_path / "secret").write_text(f"{protocol.read_secret(listener.settings.listen).decode()}\n")
     monkeypatch.delenv(SECRET)
     monkeypatch.setenv(f"{SECRET}_FILE", str(tmp_path / "secret"))
     with route.far():
@@ -123,7 +125,7 @@ def test_off_loopback_an_engine_without_a_good_secret_does_not_start(network, mo
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     with network.near.entered(), pytest.raises(SettingError, match=SECRET):
-        Mover(Settings.parse(given))
+        Mover(Settings.parse(given), Counters())
 
 
 @pytest.mark.parametrize("host", ["localhost", "[::1]"])
@@ -171,22 +173,22 @@ def test_a_name_with_no_address_is_named(network, names):
 def test_the_listener_outlives_clients_that_break_the_rules(route, listener, start_host):
     import zmq
 
-    from mooncake_conn.tiers.peer import Line
+    from mooncake_conn.tiers.backends.peer.client import Line
 
     address = listener.settings.listen
-    secret, first = wire.read_secret(address), listener.mover.process
-    load = wire.Message("load", keys=(Name(NAMESPACE, HASHES[0]).key,)).encode()
+    secret, first = protocol.read_secret(address), listener.mover.process
+    load = protocol.Message("load", keys=(Name(NAMESPACE, HASHES[0]).key,)).encode()
     with route.far(), zmq.Context() as context, pytest.MonkeyPatch.context() as patch:
         patch.setattr(zmq.Context, "instance", lambda **_: context)  # Its threads must be in the namespace.
         with contextlib.closing(Line(address, secret)) as line:
             for question in (b"", b"\xff" * 100, load):  # The last one comes without a handshake.
-                assert [wire.decode(bytes(frame)).kind for frame in line.exchange(question, 60)] == ["refused"]
+                assert [protocol.decode(bytes(frame)).kind for frame in line.exchange(question, 60)] == ["refused"]
             with pytest.raises(OSError, match="closed the connection"):
-                line.exchange(bytes(wire.MAX_MESSAGE_BYTES + 1), 60)
+                line.exchange(bytes(protocol.MAX_MESSAGE_BYTES + 1), 60)
 
         # The listener's public key alone must not admit a client.
-        listeners = wire.key_pair(secret, "listener")
-        patch.setattr(wire, "key_pair", lambda _, role: listeners if role == "listener" else zmq.curve_keypair())
+        listeners = protocol.key_pair(secret, "listener")
+        patch.setattr(protocol, "key_pair", lambda _, role: listeners if role == "listener" else zmq.curve_keypair())
         with contextlib.closing(Line(address, secret)) as line, pytest.raises(OSError, match="hung up"):
             line.exchange(load, 60)
 

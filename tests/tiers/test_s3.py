@@ -8,7 +8,7 @@ import pytest
 
 from mooncake_conn.settings import parse_tier
 from mooncake_conn.tiers import Context, TierError
-from mooncake_conn.tiers.s3 import S3Tier
+from mooncake_conn.tiers.backends.s3 import S3Tier
 from tests.conftest import require_module
 from tests.tiers.servers import VARIABLES
 

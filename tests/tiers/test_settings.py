@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from mooncake_conn.counters import Counters
 from mooncake_conn.errors import SettingError
 from mooncake_conn.settings import Address, Settings, parse_tier
 from mooncake_conn.tiers import admin
@@ -38,7 +39,7 @@ def test_a_url_is_taken_apart():
 
 def test_a_secret_file_saved_on_windows_gives_the_same_secret(tmp_path, monkeypatch):
     require_module("zmq")
-    from mooncake_conn.tiers.wire import read_secret
+    from mooncake_conn.tiers.backends.peer.protocol import read_secret
 
     (tmp_path / "secret").write_text("0123456789abcdef\r\n", encoding="utf-8-sig")
     monkeypatch.delenv("MOONCAKE_CONN_SECRET", raising=False)
@@ -81,7 +82,7 @@ def test_listen_is_read_as_people_type_it(given, address):
 )
 def test_a_wrong_setting_stops_start_up_and_names_the_fix(given, advice):
     with pytest.raises(SettingError, match=re.escape(advice)):
-        Mover(Settings.parse(given))
+        Mover(Settings.parse(given), Counters())
 
 
 @pytest.mark.parametrize(
@@ -116,7 +117,7 @@ def test_credentials_are_refused_and_not_repeated(given):
 def test_a_missing_extra_names_its_install_command(monkeypatch, given, extra):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     with pytest.raises(SettingError, match=re.escape(f"pip install '.[{extra}]'")):
-        Mover(Settings.parse(given))
+        Mover(Settings.parse(given), Counters())
 
 
 @pytest.mark.parametrize(("library", "advice"), [("libcuda.so.1", "needs CUDA"), ("libnuma.so.1", "apt install")])

@@ -8,12 +8,13 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from mooncake_conn.counters import Counters
 from mooncake_conn.identity import encode_facts
 from mooncake_conn.settings import Address
-from mooncake_conn.tiers import Context, wire
+from mooncake_conn.tiers import Context
+from mooncake_conn.tiers.backends.peer import protocol
+from mooncake_conn.tiers.backends.peer.protocol import Message, MessageError
 from mooncake_conn.tiers.blocks import Name
-from mooncake_conn.tiers.link import Counts
-from mooncake_conn.tiers.wire import Message, MessageError
 from tests.conftest import require_module
 from tests.tiers.hosts import FACTS, NAMESPACE, BarePool, chain
 
@@ -55,21 +56,21 @@ frames = st.binary(max_size=64) | mutated() | (values | near_misses).map(cbor2.d
 @pytest.mark.tier
 def test_the_listener_answers_any_frame_and_sends_only_blocks_asked_for_under_a_known_identity():
     require_module("zmq")
-    from mooncake_conn.tiers.listener import Listener
+    from mooncake_conn.tiers.backends.peer.server import PeerServer
 
     with contextlib.closing(BarePool()) as pool:
         pool.put(chain("a", 2))
-        listener = Listener(Address("127.0.0.1", 7600), pool.store, Context(facts=FACTS), Counts())
-        assert wire.decode(listener.answer(Message("hello", IDENTITY).encode(), "test")[0]).kind == "ok"
+        listener = PeerServer(Address("127.0.0.1", 7600), pool.store, Context(facts=FACTS), Counters(), "test")
+        assert protocol.decode(listener.answer(Message("hello", IDENTITY).encode(), "test")[0]).kind == "ok"
         assert len(listener.answer(VALID[1].encode(), "test")) == 3
 
         @settings(max_examples=1000, deadline=None, suppress_health_check=list(HealthCheck))
         @given(frames)
         def check(frame):
             reply, *sent = listener.answer(frame, "test")
-            assert wire.decode(reply).kind in ("ok", "refused")
+            assert protocol.decode(reply).kind in ("ok", "refused")
             if sent:
-                message = wire.decode(frame)
+                message = protocol.decode(frame)
                 assert message.identity == IDENTITY and len(sent) == sum(key in KEYS[:2] for key in message.keys)
 
         check()
@@ -93,17 +94,17 @@ def _doubling(depth):
         pytest.param(b"\x81" * 500_000, id="very deep"),
         pytest.param(b"\x9b" + b"\x7f" * 8, id="length without content"),
         pytest.param(cbor2.dumps(1 << 100_000), id="huge number"),
-        pytest.param(cbor2.dumps(bytes(wire.MAX_MESSAGE_BYTES)), id="too long"),
+        pytest.param(cbor2.dumps(bytes(protocol.MAX_MESSAGE_BYTES)), id="too long"),
     ],
 )
 def test_costly_facts_are_refused(frame):
     with pytest.raises(MessageError):
-        wire.decode_facts(b"\xa1\x61a" + frame)
+        protocol.decode_facts(b"\xa1\x61a" + frame)
 
 
 def test_limits_and_versions_are_enforced():
-    assert wire.decode(Message("load", keys=KEYS[:1] * wire.MAX_KEYS).encode()).kind == "load"
+    assert protocol.decode(Message("load", keys=KEYS[:1] * protocol.MAX_KEYS).encode()).kind == "load"
     with pytest.raises(MessageError):
-        wire.decode(Message("load", keys=KEYS[:1] * (wire.MAX_KEYS + 1)).encode())
+        protocol.decode(Message("load", keys=KEYS[:1] * (protocol.MAX_KEYS + 1)).encode())
     with pytest.raises(MessageError, match="version is 1 here and 2 there"):
-        wire.decode(cbor2.dumps([2, "something new"]))
+        protocol.decode(cbor2.dumps([2, "something new"]))

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from datetime import UTC, datetime, timedelta
 from typing import Any, TypeVar
 
-from ..settings import TierUrl
-from .base import Buffer, Context, Tier, TierError, require_extra
-from .blocks import PREFIX
+from ...settings import TierUrl
+from ..base import Buffer, Context, Tier, TierError, require_extra
+from ..blocks import PREFIX
 
 T = TypeVar("T")
 

@@ -1,4 +1,4 @@
-"""The link between an engine and its child process: starting one, messages, and the counters that they carry."""
+"""The link between an engine and its child process: how one is started, and how messages pass."""
 
 import os
 import socket
@@ -10,29 +10,11 @@ from typing import Any
 
 import cbor2
 
-from ..settings import Address, Settings
+from ...settings import Settings
 
 HEARTBEAT_SECONDS = 0.5
 DRAIN_SECONDS = 2.0  # How long the child goes on writing after its engine has ended.
 MAX_QUEUED_BLOCKS = 1 << 16
-
-_TIER_COUNTERS = {
-    "fetched_blocks": "Blocks copied from the tier into the pool.",
-    "fetched_bytes": "Bytes of KV copied from the tier into the pool.",
-    "written_blocks": "Blocks written to the tier.",
-    "written_bytes": "Bytes written to the tier, with headers.",
-    "dropped_blocks": "Blocks not written: the queue was full, the write failed, or the pool had evicted them.",
-    "damaged_blocks": "Blocks from the tier that failed verification.",
-    "timeouts": "Requests that stopped waiting for the tier.",
-    "errors": "Calls to the tier that failed.",
-    "outages": "Times that the tier began to be skipped.",
-}
-_LISTENER_COUNTERS = {
-    "served_blocks": "Blocks sent to peers.",
-    "served_bytes": "Bytes sent to peers, with headers.",
-    "refusals": "Connections and messages from peers that were refused.",
-}
-COUNTERS = _TIER_COUNTERS | _LISTENER_COUNTERS
 
 _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
@@ -41,35 +23,6 @@ _ENVIRONMENT = {
     "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
     "MALLOC_TOP_PAD_": str(64 << 20),
 }
-
-
-def listener_label(address: Address) -> str:
-    return f"listen://{address}"
-
-
-def counters_of(settings: Settings) -> list[tuple[str, str]]:
-    """The label and the name of every counter that a mover with these settings keeps."""
-    keys = [(url.label, name) for url in settings.tiers for name in _TIER_COUNTERS]
-    return keys + [(listener_label(settings.listen), name) for name in _LISTENER_COUNTERS if settings.listen]
-
-
-class Counts:
-    """Increases by tier and counter. Safe to share between threads."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._values: dict[tuple[str, str], float] = {}
-
-    def add(self, label: str, **increases: float) -> None:
-        with self._lock:
-            for counter, increase in increases.items():
-                if increase:
-                    self._values[label, counter] = self._values.get((label, counter), 0) + increase
-
-    def take(self) -> dict[tuple[str, str], float]:
-        with self._lock:
-            values, self._values = self._values, {}
-        return values
 
 
 class Link:
@@ -103,7 +56,7 @@ def start_child(module: str, settings: Settings) -> tuple["subprocess.Popen[byte
         ours.setblocking(True)  # Whatever socket.setdefaulttimeout says.
         theirs.setblocking(True)
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", f"{__package__}.{module}", str(theirs.fileno()), cbor2.dumps(given).hex()],
+            [sys.executable, "-P", "-m", module, str(theirs.fileno()), cbor2.dumps(given).hex()],
             env=variables,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,

@@ -10,26 +10,27 @@ import zmq
 from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
-from ..errors import FaultLog, logger, printable
-from ..identity import differences, encode_facts
-from ..pool.directory import TABLE_NAME, File
-from ..pool.records import read_records
-from ..pool.store import Store
-from ..settings import Address
-from . import blocks, turns, wire
-from .base import Context, describe
-from .link import Counts, listener_label
-from .wire import Message, MessageError
+from ....counters import Counters
+from ....errors import FaultLog, logger, printable
+from ....identity import differences, encode_facts
+from ....pool.directory import TABLE_NAME, File
+from ....pool.records import read_records
+from ....pool.store import Store
+from ....settings import Address
+from ... import blocks, turns
+from ...base import Context, describe
+from . import protocol
+from .protocol import Message, MessageError
 
 CHECK_SECONDS = 0.5
 QUIET_BIND_FAILURES = 4  # The last listener may not have let go of the port yet.
 
 
-class Listener:
-    def __init__(self, address: Address, store: Store, context: Context, counts: Counts) -> None:
-        self._address, self._store, self._context, self._counts = address, store, context, counts
-        self._label = listener_label(address)
-        self._secret = wire.read_secret(address)
+class PeerServer:
+    def __init__(self, address: Address, store: Store, context: Context, counters: Counters, label: str) -> None:
+        self._address, self._store, self._context, self._counters = address, store, context, counters
+        self._label = label
+        self._secret = protocol.read_secret(address)
         self._faults = FaultLog()
         self._identities: dict[bytes, Mapping[str, object]] = {}
 
@@ -54,15 +55,15 @@ class Listener:
 
     def _serve(self, table: File) -> None:
         """Return when the pool has been replaced, since the lock then means nothing."""
-        resolved = wire.resolve(self._address)
+        resolved = protocol.resolve(self._address)
         with contextlib.ExitStack() as sockets:
-            gate = sockets.enter_context(wire.new_socket(zmq.REP, "", wire.MAX_MESSAGE_BYTES))
+            gate = sockets.enter_context(protocol.new_socket(zmq.REP, "", protocol.MAX_MESSAGE_BYTES))
             gate.bind("inproc://zeromq.zap.01")  # Here libzmq asks whether to admit a key.
-            socket = sockets.enter_context(wire.new_socket(zmq.ROUTER, resolved.host, wire.MAX_MESSAGE_BYTES))
-            socket.curve_server, socket.curve_secretkey = True, wire.key_pair(self._secret, "listener")[1]
+            socket = sockets.enter_context(protocol.new_socket(zmq.ROUTER, resolved.host, protocol.MAX_MESSAGE_BYTES))
+            socket.curve_server, socket.curve_secretkey = True, protocol.key_pair(self._secret, "listener")[1]
             socket.zap_domain = b"mooncake-conn"
             failures = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
-            events = sockets.enter_context(wire.watch(socket, failures))
+            events = sockets.enter_context(protocol.watch(socket, failures))
             sockets.callback(socket.disable_monitor)
             socket.bind(f"tcp://{resolved}")
             logger.info("Serving pool %r to peers on %s.", self._store.settings.pool, self._address)
@@ -75,7 +76,7 @@ class Listener:
                         self._admit(gate)
                     if events in ready:
                         recv_monitor_message(events)
-                        self._refuse("secret", "A connection", f"it lacks this host's {wire.SECRET_VARIABLE}")
+                        self._refuse("secret", "A connection", f"it lacks this host's {protocol.SECRET_VARIABLE}")
                     if socket in ready:
                         route, question, *_ = socket.recv_multipart(copy=False)
                         reply = self.answer(question.bytes, printable(question.get("Peer-Address")))
@@ -83,13 +84,13 @@ class Listener:
 
     def _admit(self, gate: "zmq.Socket[bytes]") -> None:
         version, request, *_, key = gate.recv_multipart()
-        is_known = key == z85.decode(wire.key_pair(self._secret, "reader")[0])
+        is_known = key == z85.decode(protocol.key_pair(self._secret, "reader")[0])
         gate.send_multipart([version, request, b"200" if is_known else b"400", b"", b"", b""])
 
     def answer(self, frame: bytes, sender: str) -> list[Any]:
         """Return the frames of the reply to whatever an admitted peer sent."""
         try:
-            message = wire.decode(frame)
+            message = protocol.decode(frame)
             if message.kind == "hello":
                 return [self._greet(message, sender).encode()]
             if message.kind not in ("contains", "load"):
@@ -104,22 +105,25 @@ class Listener:
         flags, frames, num_bytes = bytearray(len(message.keys)), [], 0
         for index, key in enumerate(message.keys):
             with blocks.lend(self._store, blocks.Name(*map(bytes.fromhex, key.split(".")))) as stored:
-                if stored is not None and len(stored) <= wire.MAX_BLOCK_BYTES:
+                if stored is not None and len(stored) <= protocol.MAX_BLOCK_BYTES:
                     frames.append(bytes(stored))  # libzmq sends later, when the slot may hold another block.
                     flags[index], num_bytes = 1, num_bytes + len(stored)
-            if num_bytes >= wire.MAX_REPLY_BYTES:
+            if num_bytes >= protocol.MAX_REPLY_BYTES:
                 break
-        self._counts.add(self._label, served_blocks=len(frames), served_bytes=num_bytes)
+        self._counters.add("tier_served_blocks", len(frames), self._label)
+        self._counters.add("tier_served_bytes", num_bytes, self._label)
         return [Message("ok", data=bytes(flags)).encode(), *frames]
 
     def _greet(self, hello: Message, sender: str) -> Message:
         self._read_identities()
         if hello.identity in self._identities:
             return Message("ok")
-        if not (theirs := wire.decode_facts(hello.data)):
+        if not (theirs := protocol.decode_facts(hello.data)):
             return Message("refused")  # A probe, which has no identity.
         nearest = min(self._identities.values(), key=lambda ours: len(differences(ours, theirs, {})), default={})
-        self._refuse(f"identity {hello.identity[:1].hex()}", f"Peer {sender}", wire.explain_mismatch(nearest, theirs))
+        self._refuse(
+            f"identity {hello.identity[:1].hex()}", f"Peer {sender}", protocol.explain_mismatch(nearest, theirs)
+        )
         return Message("refused", data=encode_facts(nearest))
 
     def _read_identities(self) -> None:
@@ -130,5 +134,5 @@ class Listener:
         self._identities = {hashlib.sha256(encode_facts(facts)).digest(): facts for facts in known if facts}
 
     def _refuse(self, kind: str, who: str, reason: str) -> None:
-        self._counts.add(self._label, refusals=1)
+        self._counters.add("tier_refusals", 1, self._label)
         self._faults.warn(kind, f"{who} was refused on {self._address}, and gets no blocks: {reason}.")

@@ -9,9 +9,9 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..settings import Share, TierUrl, format_size, parse_address, parse_size
-from .base import Buffer, Context, Tier, TierError, require_extra
-from .blocks import PREFIX
+from ...settings import Share, TierUrl, format_size, parse_address, parse_size
+from ..base import Buffer, Context, Tier, TierError, require_extra
+from ..blocks import PREFIX
 
 DEFAULT_PORT = 50051
 DEFAULT_BUFFER = "512MiB"

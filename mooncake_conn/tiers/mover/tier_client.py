@@ -4,24 +4,24 @@ import contextlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from ..pool.store import Store
-from . import blocks
-from .base import Tier
-from .blocks import BadFileError, Name, Payload
-from .breaker import Breaker
-from .folder import FolderTier
-from .link import Counts
-from .mooncake import MooncakeTier
-from .outbox import Outbox
+from ...counters import Counters
+from ...pool.store import Store
+from .. import blocks
+from ..backends.folder import FolderTier
+from ..backends.mooncake import MooncakeTier
+from ..base import Tier
+from ..blocks import BadFileError, Name, Payload
+from .circuit_breaker import CircuitBreaker
+from .write_queue import WriteQueue
 
 NUM_ASKERS, NUM_READERS = 8, 4  # Apart, so that a miss does not queue behind another request's hit.
 MIN_IN_PLACE_BYTES = 512 << 10  # Smaller files gain more from being read ahead on several threads.
 
 
-class Lane(Breaker):
-    def __init__(self, tier: Tier, store: Store, counts: Counts, on_change: Callable[[], None]) -> None:
+class TierClient(CircuitBreaker):
+    def __init__(self, tier: Tier, store: Store, counts: Counters, on_change: Callable[[], None]) -> None:
         super().__init__(tier, counts, on_change)
-        self.outbox = Outbox(self, store)
+        self.outbox = WriteQueue(self, store)
         self.block_bytes = 0  # The size of recent blocks, which sets the size of batches.
         self.batch_bytes, self.num_batches_ahead = blocks.BATCH_BYTES, NUM_READERS
         if isinstance(tier, MooncakeTier):

@@ -9,21 +9,21 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-from ..pool.store import Store
-from . import blocks
-from .base import describe
-from .blocks import Name
-from .breaker import MIN_RETRY_SECONDS, Breaker, Calls
-from .folder import MAX_WRITERS, FolderTier
-from .link import MAX_QUEUED_BLOCKS
+from ...pool.store import Store
+from .. import blocks
+from ..backends.folder import MAX_WRITERS, FolderTier
+from ..base import describe
+from ..blocks import Name
+from .circuit_breaker import MIN_RETRY_SECONDS, Calls, CircuitBreaker
+from .ipc import MAX_QUEUED_BLOCKS
 
 WRITE_BYTES = 32 << 20  # Of the pool, that the writers keep from eviction at a time.
 WRITE_TIMEOUTS = 10  # A write that takes this many of the tier's timeouts is warned of.
 RECHECK_SECONDS = 300.0  # How long a block that was seen in the tier is taken to be still there.
 
 
-class Outbox:
-    def __init__(self, breaker: Breaker, store: Store) -> None:
+class WriteQueue:
+    def __init__(self, breaker: CircuitBreaker, store: Store) -> None:
         self._breaker, self._tier, self._changed, self._store = breaker, breaker.tier, breaker.changed, store
         # The other tiers' clients spread one call over their own threads.
         self._num_writers = min(MAX_WRITERS, len(os.sched_getaffinity(0))) if isinstance(self._tier, FolderTier) else 1

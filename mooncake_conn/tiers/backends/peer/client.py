@@ -5,11 +5,11 @@ import hashlib
 import queue
 from collections.abc import Sequence
 
-from ..identity import encode_facts
-from ..settings import DEFAULT_PEER_PORT, Address, TierUrl, parse_address
-from . import wire
-from .base import TOO_SLOW, Buffer, Context, RefusedError, Tier, TierError
-from .wire import Message
+from ....identity import encode_facts
+from ....settings import DEFAULT_PEER_PORT, Address, TierUrl, parse_address
+from ...base import TOO_SLOW, Buffer, Context, RefusedError, Tier, TierError
+from . import protocol
+from .protocol import Message
 
 
 class PeerTier(Tier):
@@ -20,7 +20,7 @@ class PeerTier(Tier):
         if url.path.strip("/"):
             raise ValueError(f"a peer has no path; use peer://HOST:{DEFAULT_PEER_PORT}")
         self._address = parse_address(url.host, DEFAULT_PEER_PORT)
-        self._secret = wire.read_secret(self._address)
+        self._secret = protocol.read_secret(self._address)
         self._idle: queue.LifoQueue[Line] = queue.LifoQueue()
         self._greeted: tuple[object, bytes] = (None, b"")  # The facts of the last handshake, and their digest.
 
@@ -31,7 +31,7 @@ class PeerTier(Tier):
         identity = hashlib.sha256(encoded).digest()
         reply, _ = self._exchange(Message("hello", identity, encoded))
         if reply.kind != "ok" and facts is not None:
-            raise RefusedError(wire.explain_mismatch(facts, wire.decode_facts(reply.data)))
+            raise RefusedError(protocol.explain_mismatch(facts, protocol.decode_facts(reply.data)))
         self._greeted = facts, identity
 
     def contains(self, keys: Sequence[str]) -> list[bool]:
@@ -59,10 +59,10 @@ class PeerTier(Tier):
         line = self._take_line()
         try:
             head, *blocks = line.exchange(message.encode(), self.url.timeout)
-            reply = wire.decode(bytes(head[: wire.MAX_MESSAGE_BYTES + 1]))
+            reply = protocol.decode(bytes(head[: protocol.MAX_MESSAGE_BYTES + 1]))
         except BaseException as error:
             line.close()  # A late reply must not pass for the next one.
-            if isinstance(error, wire.MessageError):
+            if isinstance(error, protocol.MessageError):
                 raise RefusedError(str(error)) from None
             raise
         self._idle.put(line)
@@ -73,7 +73,7 @@ class PeerTier(Tier):
             while (line := self._idle.get_nowait()).is_broken():
                 line.close()
             return line
-        return Line(wire.resolve(self._address), self._secret)
+        return Line(protocol.resolve(self._address), self._secret)
 
 
 class Line:
@@ -82,10 +82,10 @@ class Line:
     def __init__(self, address: Address, secret: bytes) -> None:
         import zmq
 
-        self._socket = socket = wire.new_socket(zmq.DEALER, address.host, wire.MAX_BLOCK_BYTES)
-        socket.curve_serverkey = wire.key_pair(secret, "listener")[0]
-        socket.curve_publickey, socket.curve_secretkey = wire.key_pair(secret, "reader")
-        self._events = wire.watch(socket, zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
+        self._socket = socket = protocol.new_socket(zmq.DEALER, address.host, protocol.MAX_BLOCK_BYTES)
+        socket.curve_serverkey = protocol.key_pair(secret, "listener")[0]
+        socket.curve_publickey, socket.curve_secretkey = protocol.key_pair(secret, "reader")
+        self._events = protocol.watch(socket, zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
         self._has_answered = False
         socket.connect(f"tcp://{address}")
 
@@ -107,7 +107,9 @@ class Line:
             raise TierError("nothing listens there. Check the address, and the `listen` setting on that host")
         if self._has_answered:
             raise TierError("it closed the connection")
-        raise RefusedError(f"it hung up in the handshake. Check that both hosts have the same {wire.SECRET_VARIABLE}")
+        raise RefusedError(
+            f"it hung up in the handshake. Check that both hosts have the same {protocol.SECRET_VARIABLE}"
+        )
 
     def close(self) -> None:
         self._socket.disable_monitor()
@@ -116,4 +118,4 @@ class Line:
 
 
 def _parts(keys: Sequence[str]) -> list[Sequence[str]]:
-    return [keys[start : start + wire.MAX_KEYS] for start in range(0, len(keys), wire.MAX_KEYS)]
+    return [keys[start : start + protocol.MAX_KEYS] for start in range(0, len(keys), protocol.MAX_KEYS)]

@@ -12,10 +12,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from ..pool.directory import BLOCK_NAME, File
-from ..settings import Share, TierUrl, format_size, parse_size
-from .base import Buffer, Context, Tier, TierError
-from .blocks import PREFIX
+from ...pool.directory import BLOCK_NAME, File
+from ...settings import Share, TierUrl, format_size, parse_size
+from ..base import Buffer, Context, Tier, TierError
+from ..blocks import PREFIX
 
 DEFAULT_CAPACITY = "10%"
 EVICT_TO = 0.9  # Of the capacity. Evicting lists the whole folder, so it makes room for many writes.

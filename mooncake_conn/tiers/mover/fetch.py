@@ -15,14 +15,14 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ..identity import MODEL_DIGEST_BYTES
-from ..pool.directory import TABLE_NAME
-from ..pool.eviction import Chain
-from ..pool.index import Group, longest_prefix
-from ..pool.store import Store
-from . import blocks, turns
-from .blocks import Name, Payload
-from .lane import Lane
+from ...identity import MODEL_DIGEST_BYTES
+from ...pool.directory import TABLE_NAME
+from ...pool.eviction import Chain
+from ...pool.index import Group, longest_prefix
+from ...pool.store import Store
+from .. import blocks, turns
+from ..blocks import Name, Payload
+from .tier_client import TierClient
 
 T = TypeVar("T")
 
@@ -102,7 +102,7 @@ class Fetch:
     def __init__(
         self,
         store: Store,
-        lanes: Sequence[Lane],
+        lanes: Sequence[TierClient],
         deadline: float,
         hashes: Sequence[bytes],
         start: int,
@@ -115,9 +115,9 @@ class Fetch:
         self._chain.follow(hashes)
         self._hashes = hashes[: len(self._chain.keys)]
         self._groups = [GroupState(group, layouts, self._hashes, start) for group, layouts in groups]
-        self._sources: dict[Name, Lane] = {}
-        self._tried: dict[Name, list[Lane]] = {}
-        self._asked_at: dict[Lane, float] = {}
+        self._sources: dict[Name, TierClient] = {}
+        self._tried: dict[Name, list[TierClient]] = {}
+        self._asked_at: dict[TierClient, float] = {}
         self._has_copied = False
         self._may_read_in_place = True
         self._max_batch_bytes = 0
@@ -173,13 +173,13 @@ class Fetch:
             self._look_in_pool()
             yield
 
-    def _patience(self, lane: Lane, *, is_shared: bool = False) -> float:
+    def _patience(self, lane: TierClient, *, is_shared: bool = False) -> float:
         """How long to wait for a tier. With `is_shared`, the tiers after it keep half of the time."""
         now = time.monotonic()
         left = (self.deadline - now) / (2 if is_shared and lane is not self._lanes[-1] else 1)
         return max(0.0, min(left, self._asked_at.setdefault(lane, now) + lane.tier.url.timeout - now))
 
-    def _result(self, lane: Lane, future: "Future[T | None]", timeout: float) -> T | None:
+    def _result(self, lane: TierClient, future: "Future[T | None]", timeout: float) -> T | None:
         """A tier that fails or is late takes no further part in this fetch."""
         if timeout and wait([future], timeout).done:
             if (result := future.result()) is not None:
@@ -190,7 +190,7 @@ class Fetch:
         self._lanes.remove(lane)
         return None
 
-    def _note_timeout(self, lane: Lane) -> None:
+    def _note_timeout(self, lane: TierClient) -> None:
         if self.deadline:
             lane.count(timeouts=1)
             if self._has_copied:  # Otherwise it is probably down, and its breaker will say so.
@@ -222,7 +222,7 @@ class Fetch:
             return False
         self._max_batch_bytes = blocks.most_held_bytes(self._store)
         waiting = deque(sorted(parts, key=lambda part: part.position))
-        loading: deque[tuple[Lane, list[Part], Future[Sequence[Payload | None] | None]]] = deque()
+        loading: deque[tuple[TierClient, list[Part], Future[Sequence[Payload | None] | None]]] = deque()
         try:
             while self.deadline and (waiting or loading):
                 while waiting and len(loading) < (lane := self._sources[waiting[0].name]).num_batches_ahead:
@@ -250,7 +250,7 @@ class Fetch:
             for _, _, future in loading:
                 future.cancel()
 
-    def _take_batch(self, waiting: deque[Part], batch_bytes: int) -> tuple[Lane, list[Part]]:
+    def _take_batch(self, waiting: deque[Part], batch_bytes: int) -> tuple[TierClient, list[Part]]:
         lane, batch = self._sources[waiting[0].name], list[Part]()
         size = blocks.batch_size(lane.block_bytes, min(batch_bytes, self._max_batch_bytes))
         while waiting and len(batch) < size and self._sources[waiting[0].name] is lane:
@@ -270,7 +270,7 @@ class Fetch:
             waiting.extendleft(reversed(left))
         return has_room is not False
 
-    def _look_elsewhere(self, lane: Lane, parts: Sequence[Part]) -> None:
+    def _look_elsewhere(self, lane: TierClient, parts: Sequence[Part]) -> None:
         for part in parts:
             if self._sources[part.name] is lane:
                 self._tried.setdefault(part.name, []).append(lane)
@@ -287,7 +287,7 @@ class Fetch:
                 return True
         return False
 
-    def _land(self, lane: Lane, payloads: Sequence[tuple[Part, Payload]]) -> bool:
+    def _land(self, lane: TierClient, payloads: Sequence[tuple[Part, Payload]]) -> bool:
         """Return whether the pool had room for all of them."""
         has_room = True
         for namespace in dict.fromkeys(part.name.namespace for part, _ in payloads):

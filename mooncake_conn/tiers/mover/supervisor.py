@@ -11,14 +11,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..errors import FaultLog, SettingError, logger, printable
-from ..identity import encode_facts
-from ..pool.index import Group
-from ..settings import Settings
-from .base import Context, describe, make_tier
-from .link import COUNTERS, DRAIN_SECONDS, HEARTBEAT_SECONDS, MAX_QUEUED_BLOCKS, Counts, Link, counters_of, start_child
-
-__all__ = ["COUNTERS", "Mover", "Ticket", "Want", "counters_of"]
+from ...counters import Counters
+from ...errors import FaultLog, SettingError, logger, printable
+from ...identity import Fixes, encode_facts
+from ...pool.index import PrefixIndex
+from ...settings import Settings
+from ..base import Context, describe, make_tier
+from .ipc import DRAIN_SECONDS, HEARTBEAT_SECONDS, MAX_QUEUED_BLOCKS, Link, start_child
 
 MAX_PENDING_FETCHES = 1024
 START_SECONDS = 10.0  # Requests wait for a first child that is still starting, but not for longer than this.
@@ -28,18 +27,17 @@ MIN_RESTART_SECONDS, MAX_RESTART_SECONDS = 0.2, 30.0
 
 
 @dataclass(frozen=True)
-class Want:
+class FetchRequest:
     """What a request could use. Lengths count hashes."""
 
     hashes: Sequence[bytes]  # The request's whole chain.
     start: int  # The engine has everything before this.
     limit: int  # The longest hit that it can use.
-    # Each group's layouts, ours first. A layout lists the namespaces that must all hold a block.
-    groups: Sequence[tuple[Group, Sequence[Sequence[bytes]]]]
+    index: PrefixIndex
     may_write: bool = True  # Whether the tiers then get the blocks of this prefix that they lack.
 
 
-class Ticket(NamedTuple):
+class FetchHandle(NamedTuple):
     number: int
     deadline: float
 
@@ -49,17 +47,17 @@ class Mover:
     or of the child, and only `close` waits.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, counters: Counters) -> None:
         tiers = [make_tier(url, Context(settings.group)) for url in settings.tiers]
         if settings.listen:
             _check_listen(settings)
         self._settings = settings
         self._written_labels = [tier.url.label for tier in tiers if tier.is_writable]
-        self._counts = Counts()
+        self._counters = counters
         self._faults = FaultLog()
         self._numbers = itertools.count()
         self._lock = threading.Lock()
-        self._identity: tuple[bytes | None] | None = None  # None until it is first set.
+        self._identity: tuple[bytes | None, Fixes] | None = None  # None until it is first set.
         self._pending: set[int] = set()
         self._num_unsent_blocks = 0
         self._outbox: queue.SimpleQueue[tuple[object, ...] | None] | None = queue.SimpleQueue()
@@ -71,10 +69,14 @@ class Mover:
         self._supervisor = threading.Thread(target=self._supervise, name="mooncake-conn-mover", daemon=True)
         self._supervisor.start()
 
-    def set_identity(self, facts: Mapping[str, object] | None) -> None:
+    @property
+    def num_pending_fetches(self) -> int:
+        return len(self._pending)
+
+    def set_identity(self, facts: Mapping[str, object] | None, fixes: Fixes) -> None:
         """Nothing moves before the first call. None says that this engine has stopped sharing."""
         with self._lock:
-            self._identity = (None if facts is None else encode_facts(facts),)
+            self._identity = (None if facts is None else encode_facts(facts), dict(fixes))
             self._post("identity", *self._identity)
 
     def offer(self, namespace: bytes, hashes: Sequence[bytes]) -> None:
@@ -89,33 +91,32 @@ class Mover:
         if not has_room:
             self._count_dropped(len(hashes))
 
-    def fetch(self, want: Want) -> Ticket | None:
+    def fetch(self, request: FetchRequest) -> FetchHandle | None:
         """Start to copy the longest hit into the pool. None if there is nothing worth waiting for."""
-        limit, now = min(want.limit, len(want.hashes)), time.monotonic()
-        if limit <= want.start or not want.groups or not self._is_sharing():
+        limit, now = min(request.limit, len(request.hashes)), time.monotonic()
+        if limit <= request.start or not request.index.groups or not self._is_sharing():
             return None
         with self._lock:
             if not self._wait_seconds or now > self._trusted_until or len(self._pending) >= MAX_PENDING_FETCHES:
                 return None
-            ticket = Ticket(next(self._numbers), now + self._wait_seconds)
-            self._pending.add(ticket.number)
-            groups = [(group.stride, group.window, layouts) for group, layouts in want.groups]
-            self._post("fetch", *ticket, list(want.hashes[:limit]), want.start, groups, want.may_write)
-        return ticket
+            handle = FetchHandle(next(self._numbers), now + self._wait_seconds)
+            self._pending.add(handle.number)
+            groups = [
+                (group.stride, group.window, layouts)
+                for group, layouts in zip(request.index.groups, request.index.layouts, strict=True)
+            ]
+            self._post("fetch", *handle, list(request.hashes[:limit]), request.start, groups, request.may_write)
+        return handle
 
-    def is_pending(self, ticket: Ticket) -> bool:
+    def is_pending(self, handle: FetchHandle) -> bool:
         """Once this is false, look in the pool again."""
-        return ticket.number in self._pending and time.monotonic() < ticket.deadline
+        return handle.number in self._pending and time.monotonic() < handle.deadline
 
-    def cancel(self, ticket: Ticket) -> None:
+    def cancel(self, handle: FetchHandle) -> None:
         with self._lock:
-            if ticket.number in self._pending:
-                self._pending.remove(ticket.number)
-                self._post("cancel", ticket.number)
-
-    def take_counts(self) -> dict[tuple[str, str], float]:
-        """Return the increases since the last call, by tier label and name in COUNTERS."""
-        return self._counts.take()
+            if handle.number in self._pending:
+                self._pending.remove(handle.number)
+                self._post("cancel", handle.number)
 
     def close(self) -> None:
         """End the child. It gets a moment to write what is queued."""
@@ -128,7 +129,7 @@ class Mover:
         self._supervisor.join(1)
 
     def _is_sharing(self) -> bool:
-        return self._identity not in (None, (None,)) and not self._is_closed.is_set()
+        return self._identity is not None and self._identity[0] is not None and not self._is_closed.is_set()
 
     def _post(self, *message: object) -> None:
         if self._outbox is not None:
@@ -136,7 +137,7 @@ class Mover:
 
     def _count_dropped(self, num_blocks: int) -> None:
         for label in self._written_labels:
-            self._counts.add(label, dropped_blocks=num_blocks)
+            self._counters.add("tier_dropped_blocks", num_blocks, label)
 
     def _supervise(self) -> None:
         pause = MIN_RESTART_SECONDS
@@ -161,7 +162,7 @@ class Mover:
 
     def _run_child(self) -> str:
         """Return how it ended."""
-        self.process, link = process, _ = start_child("child", self._settings)
+        self.process, link = process, _ = start_child(f"{__package__}.process", self._settings)
         try:
             with self._lock:
                 if self._outbox is None:
@@ -210,8 +211,8 @@ class Mover:
             case ["log", int(level), str(text)]:
                 logger.log(level, "%s", printable(text, 2000))
             case ["state", float(wait_seconds), list(live_tiers), list(counts), list(finished)]:
-                for label, counter, increase in counts:
-                    self._counts.add(label, **{counter: increase})
+                for name, label, increase in counts:
+                    self._counters.add(name, increase, label)
                 with self._lock:
                     self._wait_seconds, self.live_tiers = wait_seconds, live_tiers
                     self._trusted_until = time.monotonic() + QUIET_SECONDS
@@ -219,7 +220,7 @@ class Mover:
 
 
 def _check_listen(settings: Settings) -> None:
-    from .wire import read_secret
+    from ..backends.peer.protocol import read_secret
 
     try:
         if settings.listen:

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import cbor2
 
-from ..errors import printable
-from ..identity import MAX_FACTS_BYTES, differences
-from ..pool.directory import BLOCK_NAME
-from ..settings import Address
-from .base import TierError, require_extra
+from ....errors import printable
+from ....identity import MAX_FACTS_BYTES, differences
+from ....pool.directory import BLOCK_NAME
+from ....settings import Address
+from ...base import TierError, require_extra
 
 if TYPE_CHECKING:
     import zmq

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from ..errors import FaultLog, logger
-from .base import TOO_SLOW, RefusedError, Tier, TierError, describe
-from .blocks import Name
-from .link import Counts
+from ...counters import Counters
+from ...errors import FaultLog, logger
+from ..base import TOO_SLOW, RefusedError, Tier, TierError, describe
+from ..blocks import Name
 
 T = TypeVar("T")
 
@@ -35,10 +35,10 @@ class Calls:
         return min(self._due_by_thread.copy().values(), default=float("inf")) < time.monotonic()
 
 
-class Breaker:
+class CircuitBreaker:
     """A thread retries a skipped tier, so that no request has to."""
 
-    def __init__(self, tier: Tier, counts: Counts, on_change: Callable[[], None]) -> None:
+    def __init__(self, tier: Tier, counts: Counters, on_change: Callable[[], None]) -> None:
         self.tier = tier
         self.label = tier.url.label
         self.is_live = False
@@ -60,7 +60,8 @@ class Breaker:
         threading.Thread(target=self._keep_connected, daemon=True).start()
 
     def count(self, **increases: float) -> None:
-        self._counts.add(self.label, **increases)
+        for name, amount in increases.items():
+            self._counts.add(f"tier_{name}", amount, self.label)
 
     def warn(self, kind: str, message: str) -> None:
         self._faults.warn(kind, f"Tier {self.label} {message}")

@@ -12,15 +12,17 @@ from typing import Any
 
 import cbor2
 
-from ..errors import logger
-from ..pool.index import Group
-from ..pool.store import Store
-from ..settings import Settings
-from .base import Context, describe, make_tier
-from .blocks import Name
+from ...counters import Counters
+from ...errors import logger
+from ...pool.index import Group
+from ...pool.store import Store
+from ...settings import Settings
+from ..base import Context, describe, make_tier
+from ..blocks import Name
 from .fetch import Fetch
-from .lane import Lane
-from .link import DRAIN_SECONDS, HEARTBEAT_SECONDS, Counts, Link, join_parent
+from .ipc import DRAIN_SECONDS, HEARTBEAT_SECONDS, Link, join_parent
+from .metrics import listener_label
+from .tier_client import TierClient
 
 NUM_FETCHERS = 8
 
@@ -40,9 +42,9 @@ class Child:
         self._link = link
         self._store = Store(settings, create=False)  # It may outlive its engine, and must not bring a pool back.
         self._context = Context(settings.group)
-        self._counts = Counts()
+        self._counts = Counters()
         tiers = [make_tier(url, self._context) for url in settings.tiers]
-        self._lanes = [Lane(tier, self._store, self._counts, self._report) for tier in tiers]
+        self._lanes = [TierClient(tier, self._store, self._counts, self._report) for tier in tiers]
         self._fetchers = ThreadPoolExecutor(NUM_FETCHERS)
         self._fetches: dict[int, Fetch] = {}
         self._turns = [threading.Lock() for _ in range(1024)]
@@ -68,7 +70,7 @@ class Child:
 
     def _handle(self, message: Any) -> None:
         match message:
-            case ["identity", facts]:
+            case ["identity", facts, _]:
                 self._set_identity(facts and cbor2.loads(facts))
             case ["offer", namespace, hashes]:
                 for lane in self._lanes:
@@ -91,9 +93,9 @@ class Child:
             for lane in self._lanes:
                 lane.start()
             if address := self._store.settings.listen:
-                from .listener import Listener
+                from ..backends.peer.server import PeerServer
 
-                listener = Listener(address, self._store, self._context, self._counts)
+                listener = PeerServer(address, self._store, self._context, self._counts, listener_label(address))
                 threading.Thread(target=listener.run, daemon=True).start()
 
     def _fetch(self, number: int, turn: threading.Lock, *, may_write: bool) -> None:

@@ -1,0 +1,10 @@
+"""The mover: a child process of the engine that moves blocks between the pool and the tiers.
+
+`supervisor` runs in the engine and talks through `ipc` to `process`. There each tier has a `tier_client`, with a
+`circuit_breaker` and a `write_queue`, and each request has a `fetch`.
+"""
+
+from .metrics import COUNTERS, counter_keys
+from .supervisor import FetchHandle, FetchRequest, Mover
+
+__all__ = ["COUNTERS", "FetchHandle", "FetchRequest", "Mover", "counter_keys"]
