@@ -2,38 +2,51 @@
 PYTHON ?= python3
 SET_UP = $(PYTHON) scripts/environment.py
 BIN = .venv/bin
+PYTEST = $(BIN)/python -m pytest
+# The processes that run tests side by side.
+WORKERS ?= 2
 HAS_VLLM = $(shell $(PYTHON) -c 'import importlib.util as u; print("yes" if u.find_spec("vllm") else "")')
 
 # Without cached bytecode vLLM takes twice as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-core lint stress bench
+# These tests do not touch vLLM, so they run on one release only.
+TORCH_ONLY = tests/plugins/test_staging.py
+MIDDLE_RELEASES = test-vllm-0.33 test-vllm-0.34
+# Runs tests/plugins on another release of vLLM. That selects nothing (pytest's status 5) if ARGS names other tests.
+on_vllm = PYTHONPATH="$(CURDIR)/.deps/vllm-$(1)" $(PYTEST) tests/plugins $(2) $(if $(ARGS),$(ARGS) || [ $$? = 5 ])
+
+.PHONY: help demo test test-core test-plugin $(MIDDLE_RELEASES) lint stress bench
 
 help:
-	@echo "make demo       two real vLLM engines share a document's KV (on your vLLM, if you have one)"
-	@echo "make test       all tests, on a CPU build of vLLM"
-	@echo "make test-core  the tests that need no vLLM"
-	@echo "make stress     10,000 kills and stops, a million verified reads, 200,000 blocks (minutes)"
-	@echo "make bench      the benchmarks, beside the peers (half an hour; some of them: ARGS='pool engine')"
-	@echo "make lint       ruff, mypy and import-linter"
+	@echo "make demo         two real vLLM engines share a document's KV (on your vLLM, if you have one)"
+	@echo "make test         all tests, on a CPU build of vLLM"
+	@echo "make test-core    the tests that need no vLLM"
+	@echo "make test-plugin  the plugin on vLLM's scheduler, with no whole engine"
+	@echo "make stress       10,000 kills and stops, a million verified reads, 200,000 blocks (minutes)"
+	@echo "make bench        the benchmarks, beside the peers (half an hour; some of them: ARGS='pool engine')"
+	@echo "make lint         ruff, mypy and import-linter"
 
 demo:
 	@$(SET_UP) $(if $(HAS_VLLM),overlay,engine)
 	@$(if $(HAS_VLLM),.deps/overlay/bin,$(BIN))/python examples/demo.py
 
-# The later runs may select nothing (pytest's status 5) when ARGS narrows the tests.
 test:
 	@$(SET_UP) tests
-	$(BIN)/python -m pytest $(ARGS)
-	PYTHONPATH="$(CURDIR)/.deps/vllm-0.35" $(BIN)/python -m pytest tests/plugins $(if $(ARGS),$(ARGS) || [ $$? = 5 ])
-	for release in 0.33 0.34; do \
-	    PYTHONPATH="$(CURDIR)/.deps/vllm-$$release" $(BIN)/python -m pytest tests/plugins -m every_release \
-	        $(if $(ARGS),$(ARGS) || [ $$? = 5 ]) || exit; \
-	done
+	$(PYTEST) -n $(WORKERS) $(ARGS)
+	$(call on_vllm,0.35,-n $(WORKERS) $(addprefix --ignore=,$(TORCH_ONLY)))
+	@$(MAKE) --no-print-directory --jobs=$(WORKERS) --output-sync $(MIDDLE_RELEASES)
+
+$(MIDDLE_RELEASES): test-vllm-%:
+	$(call on_vllm,$*,-m every_release)
 
 test-core:
 	@$(SET_UP) core
-	$(BIN)/python -m pytest --ignore tests/engine --ignore tests/plugins -m "not (engine or scheduler or tier or cuda)" $(ARGS)
+	$(PYTEST) -n $(WORKERS) --ignore tests/engine --ignore tests/plugins -m "not (engine or scheduler or tier or cuda)" $(ARGS)
+
+test-plugin:
+	@$(SET_UP) engine
+	$(PYTEST) -n $(WORKERS) tests/plugins -m "not (engine or tier)" $(ARGS)
 
 stress:
 	@$(SET_UP) core
@@ -44,7 +57,7 @@ bench:
 	$(BIN)/python -m tests.benchmarks $(ARGS)
 
 lint:
-	@$(SET_UP) engine
+	@$(SET_UP) lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy

@@ -13,6 +13,8 @@ import pytest
 pytest_plugins = ["tests.engine.fixtures", "tests.tiers.fixtures"]
 
 SHARED_MEMORY = Path("/dev/shm")
+# Their engines start in new interpreters, each of which imports vLLM.
+LONGEST_FILES = ("test_examples.py", "test_installed.py")
 
 # A shell's background job ignores SIGINT, and the programs that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -37,6 +39,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
     if item.get_closest_marker("engine") or item.get_closest_marker("scheduler"):
         require_module("vllm")
+
+
+def pytest_collection_modifyitems(items):
+    """Puts the long tests first, so that no worker of pytest-xdist is left alone with one at the end."""
+    items.sort(key=lambda item: (item.path.name not in LONGEST_FILES, not item.get_closest_marker("engine")))
 
 
 @pytest.fixture

@@ -164,7 +164,7 @@ class Mooncake(Side):
             if (not each.staged if self._same_host else each.threads * each.batch <= TCP_BLOCKS)
         ]
         trials = in_turns({each: functools.partial(attempt, each) for each in allowed}, 2)
-        self.tuning = min(trials, key=lambda each: min(trials[each]))
+        self.tuning = min(trials, key=lambda each: statistics.median(trials[each]))
 
     def _put(self, part, staging):
         if staging is None:

@@ -19,6 +19,8 @@ PRELOADED = (
     "vllm.v1.engine.core",
     "vllm.v1.worker.cpu_worker",
     "vllm.v1.attention.backends.cpu_attn",
+    "vllm.distributed.elastic_ep.elastic_execute",
+    "vllm.model_executor.layers.quantization.online.base",
     "vllm.model_executor.models.llama",
     "transformers.models.llama.modeling_llama",
 )
@@ -58,6 +60,17 @@ def answer_calls(descriptor):
         connection.send_bytes(reply)
 
 
+def do_common_start_up():
+    """Runs once two steps that are the same in every engine, and that visit every module or every logger."""
+    from vllm.config.logging import LoggingConfig
+    from vllm.logger import configure_logging
+    from vllm.platforms import current_platform
+
+    current_platform.register_triton_kernel_overrides()
+    type(current_platform).register_triton_kernel_overrides = classmethod(lambda _: None)
+    configure_logging(LoggingConfig())
+
+
 def serve_forks(descriptor):
     import vllm.envs
     import vllm.model_executor.models.registry
@@ -65,6 +78,8 @@ def serve_forks(descriptor):
     for module in PRELOADED:
         with suppress(ImportError):  # Only a head start: another vLLM may name its modules differently.
             importlib.import_module(module)
+    with suppress(ImportError, AttributeError):
+        do_common_start_up()
     # On a CPU vLLM spawns its engine core and workers, and each would import everything again.
     vllm.envs.VLLM_WORKER_MULTIPROC_METHOD = "fork"
     # vLLM inspects each new architecture in another interpreter, to keep CUDA out of this one. That takes 15 s.

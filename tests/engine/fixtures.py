@@ -55,6 +55,13 @@ def llama(tiny_model):
 
 
 @pytest.fixture(scope="session")
+def reference(llama):
+    """One engine for all tests that computes every answer of `llama` in full. Tests must not change it."""
+    with Engine(llama, enable_prefix_caching=False) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
 def gemma(tiny_model):
     return tiny_model("gemma2")
 

@@ -95,7 +95,8 @@ def make_model(folder, architecture="llama", seed=0, auto_class="AutoModelForCau
     base_config, options = ARCHITECTURES[architecture]
     with Process() as process:
         process.run(_write_model, Path(folder), architecture, seed, auto_class, {**_COMMON, **base_config, **config})
-    return Model(Path(folder), options)
+    # An engine clears all of its KV cache when it starts.
+    return Model(Path(folder), {"kv_cache_memory_bytes": 16 << 20, **options})
 
 
 def make_lora(folder, seed=0):

@@ -103,10 +103,10 @@ def small_tmpfs(tmp_path):
         yield Path(f"/proc/{holder.pid}/root{tmp_path}")
 
 
-def test_a_small_tmpfs_that_someone_else_fills_kills_nobody(small_tmpfs, start_engine, llama):
+def test_a_small_tmpfs_that_someone_else_fills_kills_nobody(small_tmpfs, start_engine, llama, reference):
     first, second = (start_engine(llama, {"directory": small_tmpfs, "capacity": "1GiB"}) for _ in range(2))
-    long_prompt, plain = random_prompt(72 * B, seed=1), start_engine(llama)
-    cold, long_cold = plain.generate_batch([PROMPT, long_prompt])
+    long_prompt = random_prompt(72 * B, seed=1)
+    cold, long_cold = reference.generate_batch([PROMPT, long_prompt])
     assert_served(first, PROMPT, cold, 0)
 
     filler = small_tmpfs / "filler"

@@ -19,28 +19,30 @@ def _metric(llm, name):
     return sum(metric.value for metric in llm.get_metrics() if metric.name == name)
 
 
-def test_ngram_speculation_stores_no_rejected_draft(start_engine, llama, pool_name):
+def test_ngram_speculation_stores_no_rejected_draft(start_engine, llama, reference, pool_name):
     speculation = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
     # In one process with the engine, numba breaks it.
     drafting = start_engine(llama, {"pool": pool_name}, speculative_config=speculation, multiprocess=True)
-    plain, reader = start_engine(llama), start_engine(llama, {"pool": pool_name})
+    reader = start_engine(llama, {"pool": pool_name})
     prompt = random_prompt(8 * B)
-    cold = plain.generate(prompt, max_tokens=2 * B + 4)
+    cold = reference.generate(prompt, max_tokens=2 * B + 4)
     assert_served(drafting, prompt, cold, 0, max_tokens=2 * B + 4)
     num_drafts = drafting.call(_metric, "vllm:spec_decode_num_draft_tokens")
     assert num_drafts > drafting.call(_metric, "vllm:spec_decode_num_accepted_tokens")
 
     next_turn = prompt + cold.tokens
-    next_cold = plain.generate(next_turn)
+    next_cold = reference.generate(next_turn)
     assert_served(reader, next_turn, next_cold, 10 * B)
     drafting.reset_prefix_cache()
     assert_served(drafting, next_turn, next_cold, 10 * B)
 
 
-def test_eagle_shares_all_but_its_last_block_and_only_with_the_same_drafter(start_engine, llama, pool_name, tmp_path):
+def test_eagle_shares_all_but_its_last_block_and_only_with_the_same_drafter(
+    start_engine, llama, reference, pool_name, tmp_path
+):
     drafter, other = make_eagle(tmp_path / "a"), make_eagle(tmp_path / "b", seed=1)
     prompt = [*PROMPT, 1, 2, 3]
-    cold = start_engine(llama).generate(prompt)
+    cold = reference.generate(prompt)
     for speculation, hit in ((drafter, 0), (drafter, 3 * B), (other, 0)):
         engine = start_engine(llama, {"pool": pool_name}, speculative_config=speculation)
         assert_served(engine, prompt, cold, hit)
@@ -101,7 +103,7 @@ def test_fp8_kv_shares_only_with_fp8(start_engine, llama, pool_name):
 
 
 @pytest.mark.parametrize("ours_comes_first", [True, False])
-def test_beside_another_connector(start_engine, llama, pool_name, tmp_path, ours_comes_first):
+def test_beside_another_connector(start_engine, llama, reference, pool_name, tmp_path, ours_comes_first):
     def start(storage):
         children = [
             ("MooncakeShmConnector", {"pool": pool_name}),
@@ -117,7 +119,8 @@ def test_beside_another_connector(start_engine, llama, pool_name, tmp_path, ours
         )
 
     prompt = [*PROMPT, 1, 2, 3]
-    cold, first = start_engine(llama).generate(prompt), start("a")
+    cold = reference.generate(prompt)
+    first = start("a")
     assert_served(first, prompt, cold, 0)
     assert list(tmp_path.glob("a/*/*.safetensors"))
     second = start("b")

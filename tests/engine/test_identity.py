@@ -47,7 +47,9 @@ def test_other_weights_at_the_same_path_miss(start_engine, llama, tiny_model, po
     assert_served(start_engine(other, {"pool": pool_name}), PROMPT, cold, WHOLE)
 
 
-def test_weights_replaced_during_start_up_are_not_shared(start_engine, llama, tiny_model, pool_dir, tmp_path):
+def test_weights_replaced_during_start_up_are_not_shared(
+    start_engine, llama, reference, tiny_model, pool_dir, tmp_path
+):
     link, other = tmp_path / "current", tiny_model("llama", seed=1)
     link.symlink_to(llama.path)
 
@@ -63,7 +65,7 @@ def test_weights_replaced_during_start_up_are_not_shared(start_engine, llama, ti
 
     start_engine(other, {"directory": pool_dir}).generate(PROMPT)
     engine = start_engine(Model(link, llama.options), {"directory": pool_dir}, prepare=repoint_the_link_after_loading)
-    assert_served(engine, PROMPT, start_engine(llama).generate(PROMPT), 0)
+    assert_served(engine, PROMPT, reference.generate(PROMPT), 0)
     (warning,) = engine.messages()
     assert f"{link} changed after loading began" in warning
 
@@ -111,7 +113,7 @@ def test_another_rope_factor_misses(start_engine, llama, pool_name):
     assert "factor is 4.0 here and 2.0 there" in warning
 
 
-def test_dummy_weights_share_only_under_a_model_id(start_engine, llama, pool_dir):
+def test_dummy_weights_share_only_under_a_model_id(start_engine, llama, reference, pool_dir):
     def start(**settings):
         return start_engine(llama, {"directory": pool_dir, **settings}, load_format="dummy")
 
@@ -125,4 +127,4 @@ def test_dummy_weights_share_only_under_a_model_id(start_engine, llama, pool_dir
     assert_served(start(model_id="v1"), PROMPT, cold, WHOLE)
     assert_served(start(model_id="v2"), PROMPT, cold, 0)
     real = start_engine(llama, {"directory": pool_dir, "model_id": "v1"})
-    assert_served(real, PROMPT, start_engine(llama).generate(PROMPT), 0)
+    assert_served(real, PROMPT, reference.generate(PROMPT), 0)

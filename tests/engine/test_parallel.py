@@ -10,11 +10,11 @@ WHOLE = 127
 TWO_RANKS = {"tensor_parallel_size": 2}
 
 
-def test_tensor_parallel_sizes_share_in_every_direction(start_engine, llama, pool_dir):
+def test_tensor_parallel_sizes_share_in_every_direction(start_engine, llama, reference, pool_dir):
     settings = {"directory": pool_dir, "capacity": "16MiB"}
     writer, reader = (start_engine(llama, settings, **TWO_RANKS) for _ in range(2))
     single = start_engine(llama, settings)
-    colds = start_engine(llama).generate_batch([BY_TWO, BY_ONE])
+    colds = reference.generate_batch([BY_TWO, BY_ONE])
 
     assert_served(writer, BY_TWO, colds[0], 0)
     halves = block_files(pool_dir)

@@ -13,33 +13,31 @@ PROMPT = random_prompt(4 * B)
 
 @pytest.mark.parametrize("as_a_user_runs_it", [False, True])
 def test_blocks_outlive_a_killed_engine(start_engine, llama, pool_name, as_a_user_runs_it):
-    mode = {"fresh": as_a_user_runs_it, "multiprocess": as_a_user_runs_it}
-    first = start_engine(llama, {"pool": pool_name}, **mode)
+    first = start_engine(llama, {"pool": pool_name}, multiprocess=as_a_user_runs_it)
     cold = first.generate(PROMPT)
     assert (cold.num_cached_tokens, first.counts()["saved_blocks"]) == (0, 4)
     first.kill()
 
-    second = start_engine(llama, {"pool": pool_name}, **mode)
+    second = start_engine(llama, {"pool": pool_name}, multiprocess=as_a_user_runs_it, fresh=as_a_user_runs_it)
     assert_served(second, PROMPT, cold, len(PROMPT) - 1)
     (greeting,) = second.messages()
     assert "0 other engines and 4 blocks" in greeting
 
 
-def test_the_comparison_of_answers_notices_wrong_kv(start_engine, llama, tiny_model, pool_name):
+def test_the_comparison_of_answers_notices_wrong_kv(start_engine, llama, reference, tiny_model, pool_name):
     """A false `model_id` is the one way to a wrong hit, so it shows that the other tests can fail."""
     settings, other = {"pool": pool_name, "model_id": "untrue"}, tiny_model("llama", seed=1)
     start_engine(other, settings).generate(PROMPT)
-    cold = start_engine(llama).generate(PROMPT)
+    cold = reference.generate(PROMPT)
     with pytest.raises(AssertionError, match="differ"):
         assert_served(start_engine(llama, settings), PROMPT, cold, len(PROMPT) - 1)
 
 
-def test_prompts_around_a_block_boundary_each_sent_twice(start_engine, llama, pool_name):
-    plain = start_engine(llama)
+def test_prompts_around_a_block_boundary_each_sent_twice(start_engine, llama, reference, pool_name):
     first, second = (start_engine(llama, {"pool": pool_name}) for _ in range(2))
     for length, hit in {1: 0, B - 1: 0, B: B - 1, B + 1: B, 4 * B: 4 * B - 1}.items():
         prompt = random_prompt(length, seed=length)
-        cold = plain.generate(prompt)
+        cold = reference.generate(prompt)
         assert_served(first, prompt, cold, 0)
         assert_served(second, prompt, cold, hit)
         # vLLM's own cache now has all but the last token's block.
@@ -48,29 +46,29 @@ def test_prompts_around_a_block_boundary_each_sent_twice(start_engine, llama, po
             assert_served(engine, prompt, cold, hit - own)
 
 
-def test_a_local_hit_that_ends_early_is_continued_from_the_pool(start_engine, llama, pool_name):
+def test_a_local_hit_that_ends_early_is_continued_from_the_pool(start_engine, llama, reference, pool_name):
     first, second = (start_engine(llama, {"pool": pool_name}) for _ in range(2))
     second.generate(PROMPT[: B + 3])
-    cold = start_engine(llama).generate(PROMPT)
+    cold = reference.generate(PROMPT)
     assert_served(first, PROMPT, cold, B)
     assert_served(second, PROMPT, cold, 3 * B - 1)
     block_bytes = second.counts()["save_bytes"]
     assert (first.counts()["save_bytes"], second.counts()["load_bytes"]) == (3 * block_bytes, 3 * block_bytes)
 
 
-def test_generated_blocks_serve_the_next_turn(start_engine, llama, pool_name):
+def test_generated_blocks_serve_the_next_turn(start_engine, llama, reference, pool_name):
     first, second = (start_engine(llama, {"pool": pool_name}) for _ in range(2))
     question = PROMPT[: B + 8]
     # The reply ends on a block boundary, and its last token has no KV yet.
     reply = first.generate(question, max_tokens=3 * B - 8).tokens
     next_turn = question + reply + random_prompt(10, seed=1)
-    assert_served(second, next_turn, start_engine(llama).generate(next_turn), 3 * B)
+    assert_served(second, next_turn, reference.generate(next_turn), 3 * B)
 
 
-def test_batches_with_chunked_prefill(start_engine, llama, pool_name):
+def test_batches_with_chunked_prefill(start_engine, llama, reference, pool_name):
     shared = PROMPT[: 2 * B]
     prompts = [shared + random_prompt(length, seed=length) for length in (1, 30, 32, 100, 200, 333)]
-    colds = start_engine(llama, enable_prefix_caching=False).generate_batch(prompts, max_tokens=1)
+    colds = reference.generate_batch(prompts, max_tokens=1)
     first = start_engine(llama, {"pool": pool_name}, max_num_batched_tokens=50)
     second = start_engine(llama, {"pool": pool_name}, max_num_batched_tokens=50, enable_prefix_caching=False)
     for engine in (first, second):
@@ -82,10 +80,9 @@ def test_batches_with_chunked_prefill(start_engine, llama, pool_name):
     assert counts["saved_blocks"] == counts["failed_loads"] == 0
 
 
-def test_preempted_requests_answer_rightly_and_store_right_blocks(start_engine, llama, pool_name):
+def test_preempted_requests_answer_rightly_and_store_right_blocks(start_engine, llama, reference, pool_name):
     prompts = [random_prompt(2 * B - 4, seed) for seed in range(4)]
-    plain = start_engine(llama)
-    colds = plain.generate_batch(prompts, max_tokens=2 * B)
+    colds = reference.generate_batch(prompts, max_tokens=2 * B)
     cramped = start_engine(llama, {"pool": pool_name}, num_gpu_blocks_override=10, max_model_len=8 * B)
     for cold, answer in zip(colds, cramped.generate_batch(prompts, max_tokens=2 * B), strict=True):
         assert_same_answer(cold, answer)
@@ -94,7 +91,7 @@ def test_preempted_requests_answer_rightly_and_store_right_blocks(start_engine, 
 
     reader = start_engine(llama, {"pool": pool_name})
     for prompt, cold in zip(prompts, colds, strict=True):
-        assert_served(reader, prompt + cold.tokens, plain.generate(prompt + cold.tokens), 3 * B)
+        assert_served(reader, prompt + cold.tokens, reference.generate(prompt + cold.tokens), 3 * B)
 
 
 def test_a_producer_never_loads_and_a_consumer_never_saves(start_engine, llama, pool_name):
@@ -125,9 +122,9 @@ def test_requests_for_prompt_logprobs_get_them_all(start_engine, llama, pool_nam
     assert_served(start_engine(llama, {"pool": pool_name}), PROMPT, cold, 0, prompt_logprobs=0)
 
 
-def test_salts_never_cross(start_engine, llama, pool_dir):
+def test_salts_never_cross(start_engine, llama, reference, pool_dir):
     first, second = (start_engine(llama, {"directory": pool_dir}) for _ in range(2))
-    cold, expected = start_engine(llama).generate(PROMPT), set()
+    cold, expected = reference.generate(PROMPT), set()
     for salt in ("a", "b", None):
         assert_served(first, PROMPT, cold, 0, cache_salt=salt)
         assert_served(second, PROMPT, cold, len(PROMPT) - 1, cache_salt=salt)
