@@ -54,7 +54,7 @@ class _BodilessPool:
         rows = self._table.rows
         for slot, stamp in self._victims.candidates(tick):
             if rows.key.item(slot) and rows.stamp.item(slot) == stamp and rows.tick.item(slot) < tick:
-                rows.unpublish(slot)
+                rows.unindex(slot)
                 rows.tick[slot] = tick
                 yield slot
 

@@ -45,11 +45,15 @@ def audit(slots: Slots, *, fix: bool = False, progress: Callable[[int, int], Non
 class _Auditor:
     def __init__(self, slots: Slots, fix: bool) -> None:
         self.report = Report()
-        self._slots, self._table, self._directory, self._fix = slots, slots.table, slots.directory, fix
+        self._slots = slots
+        self._table = slots.table
+        self._directory = slots.directory
+        self._fix = fix
         self._judged_names: set[str] = set()
         self._num_unindexed = 0
 
     def check_table(self) -> bool:
+        """Check the table, and return whether the files can be checked against it."""
         table = self._table
         if not table.is_current():
             return self._found("damaged table", TABLE_NAME)
@@ -65,14 +69,17 @@ class _Auditor:
         return True
 
     def check_files(self, progress: Callable[[int, int], None]) -> None:
-        table, rows = self._table, self._table.rows
+        table = self._table
+        rows = table.rows
         budget_before = (table.used_bytes, table.capacity)
         names = set(self._directory.names()) - {TABLE_NAME}
-        names.update(map(self._slots.name_of, ((rows.size != 0) | (rows.key != 0)).nonzero()[0].tolist()))
+        used_slots = ((rows.size != 0) | (rows.key != 0)).nonzero()[0].tolist()
+        names.update(map(self._slots.name_of, used_slots))
         # Slots go first: they vouch for their blocks' names, and deleting one may leave a name behind.
-        for done, name in enumerate(sorted(names, key=lambda name: (not name.startswith("slot."), name)), 1):
+        ordered = sorted(names, key=lambda name: (not name.startswith("slot."), name))
+        for done, name in enumerate(ordered, 1):
             if not table.is_current():
-                return  # Deleted meanwhile, and the files are its successor's.
+                return  # The pool was deleted meanwhile, and these files belong to a new one.
             if name not in self._judged_names:
                 self._check_file(name)
             progress(done, len(names))
@@ -94,14 +101,18 @@ class _Auditor:
             with self._directory.open(name) as file:
                 is_locked = file.try_lock(exclusive=False)
                 if not self._directory.is_named(name, file):
-                    return  # Recycled just now.
+                    return  # A writer has just recycled it.
                 if not is_locked and (is_slot or not match):
                     # An engine holds its record for as long as it lives.
-                    self.report.num_busy += not (is_slot and row_before and self._table.rows.is_record.item(slot))
+                    is_record = is_slot and row_before and self._table.rows.is_record.item(slot)
+                    if not is_record:
+                        self.report.num_busy += 1
                 elif is_slot:
                     kind = self._judge_slot(slot, file)
-                elif stray := self._judge_name(name, file):
-                    self._found(stray, name, lambda: self._unlink(name))
+                else:
+                    stray = self._judge_name(name, file)
+                    if stray:
+                        self._found(stray, name, lambda: self._unlink(name))
         except UntrustedFileError:
             if DRAFT_NAME.fullmatch(name):
                 self.report.num_leftovers += 1
@@ -116,17 +127,21 @@ class _Auditor:
             self._found(kind, name, lambda: self._free(slot))
 
     def _judge_slot(self, slot: int, file: File) -> str | None:
-        rows, size = self._table.rows, file.status.st_size
+        """Return the kind of problem that a locked slot has, or None."""
+        rows = self._table.rows
+        size = file.status.st_size
         if size > rows.size.item(slot):
             return "uncharged memory"
-        if not (key := rows.key.item(slot)):
+        key = rows.key.item(slot)
+        if not key:
             self.report.num_leftovers += 1
             return None
         namespace, block_hash = rows.label_of(slot)
         is_intact = size == rows.size.item(slot) and _holds(file, namespace, block_hash)
         if rows.is_record.item(slot):
             return None if is_intact else "damaged record"
-        name, keys = block_name(namespace, block_hash), hash_keys([block_hash]) ^ namespace_key(namespace)
+        name = block_name(namespace, block_hash)
+        keys = hash_keys([block_hash]) ^ namespace_key(namespace)
         is_named = self._directory.is_named(name, file)
         if is_named:
             self._judged_names.add(name)
@@ -147,7 +162,7 @@ class _Auditor:
         return None
 
     def _judge_name(self, name: str, file: File) -> str | None:
-        """Judge a file that is neither a slot of this table nor the name that a published slot gave its block."""
+        """Return the kind of problem of a file that no slot of this table accounts for, or None."""
         if DRAFT_NAME.fullmatch(name):
             self.report.num_leftovers += 1
             if self._fix:
@@ -156,24 +171,29 @@ class _Auditor:
         match = BLOCK_NAME.fullmatch(name)
         if not match or file.status.st_nlink == 1:
             return "stray file" if self._table.is_current() else None
-        return None if _holds(file, *map(bytes.fromhex, match.groups())) else "wrong name"
+        namespace, block_hash = map(bytes.fromhex, match.groups())
+        return None if _holds(file, namespace, block_hash) else "wrong name"
 
     def _publication(self, slot: int) -> tuple[int, int] | None:
+        """Return a published slot's key and tick, which change if the slot is recycled."""
         rows = self._table.rows
-        return (key, rows.tick.item(slot)) if (key := rows.key.item(slot)) else None
+        key = rows.key.item(slot)
+        return (key, rows.tick.item(slot)) if key else None
 
     def _unlink(self, name: str) -> None:
         self._directory.unlink(name)
-        if match := BLOCK_NAME.fullmatch(name):
+        match = BLOCK_NAME.fullmatch(name)
+        if match:
             namespace, block_hash = map(bytes.fromhex, match.groups())
-            self._slots.forget_if_unnamed(name, hash_keys([block_hash]) ^ namespace_key(namespace))
+            self._slots.unindex_if_unnamed(name, hash_keys([block_hash]) ^ namespace_key(namespace))
 
     def _free(self, slot: int) -> bool:
-        if not (claim := self._slots.lock(slot, ATTACH_TIMEOUT_SECONDS)):
+        claim = self._slots.lock(slot, ATTACH_TIMEOUT_SECONDS)
+        if claim is None:
             # A slot without a charge is deleted by the attempt to lock it.
             return not self._directory.exists(self._slots.name_of(slot))
         with claim.file:
-            self._slots.retire(claim)
+            self._slots.unpublish(claim)
             self._slots.release(claim, ATTACH_TIMEOUT_SECONDS)
         return True
 

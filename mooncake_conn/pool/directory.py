@@ -35,7 +35,8 @@ def slot_name(generation: int, slot: int) -> str:
 def list_pools(directory: str | None) -> list[str]:
     pattern = re.compile(rf"mckv\.({POOL_NAME.pattern})\.{TABLE_NAME}")
     with contextlib.suppress(FileNotFoundError):
-        return sorted(match[1] for name in os.listdir(directory or SHM_PATH) if (match := pattern.fullmatch(name)))
+        matches = map(pattern.fullmatch, os.listdir(directory or SHM_PATH))
+        return sorted(match[1] for match in matches if match)
     return []
 
 
@@ -54,11 +55,12 @@ class File:
         _open_files.add(self)
 
     def try_lock(self, *, exclusive: bool, timeout: float = 0) -> bool:
-        """Take the lock and then read `status` again, since only then does it stay true."""
+        """Return whether the lock was taken. It refreshes `status`, which can change until then."""
+        operation = (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB
         deadline = time.monotonic() + timeout
         while True:
             try:
-                fcntl.flock(self.fd, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+                fcntl.flock(self.fd, operation)
             except BlockingIOError:
                 if time.monotonic() >= deadline:
                     return False
@@ -68,7 +70,7 @@ class File:
                 return True
 
     def is_allocated(self, num_bytes: int) -> bool:
-        """Whether these bytes are safe to touch through a mapping. Past the end, or in a hole, that is SIGBUS."""
+        """Return whether these bytes have pages. Touching a mapping past the end, or in a hole, is SIGBUS."""
         return self.status.st_size >= num_bytes and self.status.st_blocks * 512 >= self.status.st_size
 
     def allocate(self, num_bytes: int) -> None:
@@ -76,7 +78,8 @@ class File:
         self.status = os.fstat(self.fd)
 
     def close(self) -> None:
-        fd, self.fd = self.fd, -1
+        fd = self.fd
+        self.fd = -1
         if fd >= 0:
             _open_files.discard(self)
             try:
@@ -92,7 +95,7 @@ class File:
 
 
 def _drop_inherited_locks() -> None:
-    """A child must neither release its parent's locks nor keep them after the parent's death."""
+    """Close a forked child's files, so that it neither releases its parent's locks nor outlives them."""
     while _open_files:
         file = _open_files.pop()
         if file.fd >= 0:
@@ -120,15 +123,16 @@ class Directory:
         """Create the folder if it is missing, and check that it is not a stranger's."""
         self._make_folder(self.path)
         owners = (0, os.geteuid())
-        status, entry = os.stat(self.path), os.lstat(self.path)
+        status = os.stat(self.path)
+        entry = os.lstat(self.path)
         if self._group is not None and status.st_mode & stat.S_ISVTX:
             raise PoolError(f"{self.path} is sticky, so a group cannot evict each other's blocks. Use a folder in it.")
         if self._group is not None and status.st_mode & stat.S_IWOTH:
             # In a setgid folder a stranger's file would get the group, and so be trusted.
             raise PoolError(f"Users outside the group can write to {self.path}. Use a folder in it, or run chmod o-w.")
-        if (status.st_uid not in owners and status.st_gid != self._group) or (
-            stat.S_ISLNK(entry.st_mode) and entry.st_uid not in owners
-        ):
+        is_foreign_folder = status.st_uid not in owners and status.st_gid != self._group
+        is_foreign_link = stat.S_ISLNK(entry.st_mode) and entry.st_uid not in owners
+        if is_foreign_folder or is_foreign_link:
             raise UntrustedFileError(
                 f"{self.path} belongs to another user. Choose another 'directory', or set 'group' to share it."
             )
@@ -174,7 +178,8 @@ class Directory:
 
     def count_existing(self, prefix: str, endings: Iterable[str]) -> int:
         """Count the leading names that exist."""
-        start, count = self._root + prefix, 0
+        start = self._root + prefix
+        count = 0
         for ending in endings:
             if not os.access(start + ending, os.F_OK):
                 break
@@ -198,13 +203,13 @@ class Directory:
         return list(self.inodes())
 
     def inodes(self) -> dict[str, int]:
-        """The inode of each name, with no call per file."""
+        """Return the inode of each name, without a system call for each file."""
         start = len(self._prefix)
         with os.scandir(self.path) as entries:
             return {entry.name[start:]: entry.inode() for entry in entries if entry.name.startswith(self._prefix)}
 
     def may_delete(self, name: str, status: os.stat_result) -> bool:
-        """A killed member's draft may lack its group."""
+        """Return whether a file is the pool's own. A draft counts even if its maker died before setting its group."""
         is_draft = self._group is not None and DRAFT_NAME.fullmatch(name) and stat.S_ISREG(status.st_mode)
         return bool(is_draft) or self.trusts(status)
 
@@ -243,7 +248,7 @@ class Directory:
 
     def _open_descriptor(self, name: str, flags: int) -> int:
         if self.path == SHM_PATH:
-            # posix_ipc's errors hide their number, so on any of them the plain call below finds it out.
+            # posix_ipc's errors have no errno, so after one we repeat the call with os.open to get it.
             try:
                 return int(posix_ipc.SharedMemory(f"/{self._prefix}{name}", flags, mode=0o600).fd)
             except (posix_ipc.Error, OSError, ValueError, MemoryError):

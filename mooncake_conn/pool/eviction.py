@@ -20,7 +20,13 @@ GAP_WINDOW = 64  # Samples that the running mean spans.
 ODDS_WINDOW = 1 << 17  # Requests for a block that the odds of a return span.
 
 # An entry of the history: 28 bits of the key, 4 of the count, and the low 32 of the clock at the last request.
-_TAG_SHIFT, _COUNT_SHIFT, _CLOCK_MASK = 36, 32, (1 << 32) - 1
+_TAG_SHIFT = 36
+_COUNT_SHIFT = 32
+_COUNT_MASK = 15
+_CLOCK_MASK = (1 << 32) - 1
+
+Candidate = tuple[int, int]
+"""A slot to evict, and the stamp that it had when it was chosen."""
 
 
 class Priorities(NamedTuple):
@@ -44,21 +50,24 @@ class Chain:
         self._stamps: Integers = np.empty(0, np.int64)
 
     def follow(self, hashes: Sequence[bytes]) -> None:
-        """Catch up with a request's hashes, which only ever grow."""
+        """Add the keys of the hashes that a request has gained since the last call."""
         if len(hashes) > len(self.keys):
             self.keys = np.concatenate([self.keys, hash_keys(hashes[len(self.keys) : MAX_CHAIN_BLOCKS])])
 
     def use(self, table: Table, *, is_request: bool = True) -> None:
         """Advance the clock and work out new stamps. A request counts once for each block, however often it calls."""
         header = table.header
-        header[Field.CLOCK] = self._tick = header[Field.CLOCK] + 1
+        self._tick = header[Field.CLOCK] + 1
+        header[Field.CLOCK] = self._tick
         num_known = len(self._weights)
         if num_known < len(self.keys):
             keys = self.keys[num_known:] ^ self._model_key
             counts = _count(table, keys, self._tick, record=is_request, sample_gap=is_request and not num_known)
+            weights = np.concatenate([self._weights, np.log2(counts)])
             # A block is worth no less than any after it, even if the history has lost it.
-            self._weights = np.maximum.accumulate(np.concatenate([self._weights, np.log2(counts)])[::-1])[::-1]
+            self._weights = np.maximum.accumulate(weights[::-1])[::-1]
         due = self._tick + (self._weights * _bonus_ticks(table)).astype(np.int64)
+        # Subtracting the position evicts a chain's tail before its head.
         self._stamps = (due << POSITION_BITS) - np.arange(len(due))
 
     def refresh(self, table: Table, namespace: bytes, positions: slice = slice(None)) -> Integers:
@@ -78,18 +87,26 @@ class Chain:
 def _count(table: Table, keys: Keys, tick: int, *, record: bool, sample_gap: bool) -> Integers:
     """Return how many requests have had each block, this one included. The history outlives eviction."""
     rows = table.rows
-    buckets, each = rows.buckets(keys), np.arange(len(keys))
-    entries, tags = rows.history[buckets], keys >> _TAG_SHIFT
+    buckets = rows.buckets(keys)
+    entries = rows.history[buckets]
+    tags = keys >> _TAG_SHIFT
     ages = (tick - (entries & _CLOCK_MASK).astype(np.int64)) & _CLOCK_MASK
-    matches = entries >> _TAG_SHIFT == tags[:, None]
-    # The key's own entry, else one that is empty or the oldest. The jitter parts keys that meet in one bucket.
-    jitter = (tags.astype(np.int64)[:, None] + np.arange(entries.shape[1])) % entries.shape[1]
+    matches = (entries >> _TAG_SHIFT) == tags[:, None]
+
+    # Choose the key's own entry, or else the oldest in its bucket. The jitter breaks ties,
+    # so that new keys in one bucket do not all choose the same empty entry.
+    num_ways = entries.shape[1]
+    jitter = (tags.astype(np.int64)[:, None] + np.arange(num_ways)) % num_ways
     ways = np.where(matches, 1 << 40, ages * 8 + jitter).argmax(axis=1)
-    known = matches[each, ways]
-    seen = np.where(known, (entries[each, ways] >> _COUNT_SHIFT & 15).astype(np.int64), 0)
+    chosen = (np.arange(len(keys)), ways)
+
+    known = matches[chosen]
+    stored_counts = (entries[chosen] >> _COUNT_SHIFT) & _COUNT_MASK
+    seen = np.where(known, stored_counts.astype(np.int64), 0)
     counts: Integers = np.clip(seen + record, 1, MAX_COUNT)
     if record:
-        rows.history[buckets, ways] = tags << _TAG_SHIFT | counts.astype(np.uint64) << _COUNT_SHIFT | tick & _CLOCK_MASK
+        count_bits = counts.astype(np.uint64) << _COUNT_SHIFT
+        rows.history[buckets, ways] = (tags << _TAG_SHIFT) | count_bits | (tick & _CLOCK_MASK)
         _tally(table, counts)
     if sample_gap and known.any():
         last = int(np.flatnonzero(known)[-1])
@@ -100,24 +117,30 @@ def _count(table: Table, keys: Keys, tick: int, *, record: bool, sample_gap: boo
 
 
 def _tally(table: Table, counts: Integers) -> None:
+    """Count first, second and third requests. Halving the tallies lets old requests fade."""
     tallies = np.asarray(table.header[Field.FIRST_REQUESTS : Field.THIRD_REQUESTS + 1])
     updated = tallies + np.bincount(counts, minlength=4)[1:4]
     tallies[:] = updated // 2 if updated.sum() > ODDS_WINDOW else updated
 
 
 def _bonus_ticks(table: Table) -> float:
-    """What a doubling of a block's count is worth.
+    """Return how many ticks longer a block stays for each doubling of its count.
 
     A block that has not come back after a time t keeps odds of about exp(-t / gap) of its first ones. So odds that are
     r times as good are worth gap * ln(r). Where a return says nothing of the next, that is zero, which is plain LRU.
     """
-    first, second, third = (max(each, 0) + 1 for each in table.header[Field.FIRST_REQUESTS : Field.THIRD_REQUESTS + 1])
-    odds_ratio = (third / max(second - third, 1)) / (second / max(first - second, 1))
-    return table.header[Field.GAP] / GAP_SCALE * min(max(math.log(odds_ratio), 0), 1)
+    tallies = table.header[Field.FIRST_REQUESTS : Field.THIRD_REQUESTS + 1]
+    first, second, third = (max(tally, 0) + 1 for tally in tallies)
+    odds_of_second = second / max(first - second, 1)
+    odds_of_third = third / max(second - third, 1)
+    log_ratio = math.log(odds_of_third / odds_of_second)
+    mean_gap = table.header[Field.GAP] / GAP_SCALE
+    return mean_gap * min(max(log_ratio, 0), 1)
 
 
 def _sample_gap(table: Table, gap: int) -> None:
-    if gap < 1 << 31:  # Otherwise another process's later tick was read.
+    # A huge gap is a negative one that wrapped: another process recorded a later tick than ours.
+    if gap < 1 << 31:
         table.header[Field.GAP] += (gap * GAP_SCALE - table.header[Field.GAP]) // GAP_WINDOW
 
 
@@ -126,14 +149,14 @@ class Victims:
 
     def __init__(self, table: Table) -> None:
         self._table = table
-        self._queue: deque[tuple[int, int]] = deque()
+        self._queue: deque[Candidate] = deque()
 
     def put_first(self, free_slot: int) -> None:
         self._queue.appendleft((free_slot, 0))
 
-    def candidates(self, tick: int) -> Iterator[tuple[int, int]]:
+    def candidates(self, tick: int) -> Iterator[Candidate]:
         """Yield slots with the stamp that each was chosen for, lowest first, and no such pair twice."""
-        offered: set[tuple[int, int]] = set()
+        offered: set[Candidate] = set()
         while True:
             try:
                 candidate = self._queue.popleft()
@@ -146,14 +169,15 @@ class Victims:
                 offered.add(candidate)
                 yield candidate
 
-    def _lowest(self, tick: int, num_extra: int) -> list[tuple[int, int]]:
+    def _lowest(self, tick: int, num_extra: int) -> list[Candidate]:
         table = self._table
         table.check_rows()
         rows = table.rows
         ticks = rows.tick.copy()
         # A process that was stopped while it advanced the clock may have set it back.
         table.header[Field.CLOCK] = max(table.header[Field.CLOCK], int(ticks.max()))
-        slots = np.flatnonzero((rows.size > 0) & (ticks < tick) & ((rows.is_record == 0) | (rows.key == 0)))
+        holds_record = (rows.is_record != 0) & (rows.key != 0)
+        slots = np.flatnonzero((rows.size > 0) & (ticks < tick) & ~holds_record)
         stamps = rows.stamp[slots]
         count = max(len(slots) // 64, 8) + num_extra
         lowest = np.argpartition(stamps, count)[:count] if count < len(slots) else np.arange(len(slots))

@@ -88,7 +88,7 @@ def hold(slots: Slots, namespace: bytes, block_hash: bytes) -> File:
     try:
         file = slots.directory.open(name)
     except (FileNotFoundError, UntrustedFileError) as error:
-        was_listed = slots.forget_if_unnamed(name, hash_keys([block_hash]) ^ namespace_key(namespace))
+        was_listed = slots.unindex_if_unnamed(name, hash_keys([block_hash]) ^ namespace_key(namespace))
         if isinstance(error, UntrustedFileError):
             raise MissError(MissReason.UNTRUSTED) from None
         raise MissError(MissReason.DAMAGED if was_listed else MissReason.MISSING) from None
@@ -108,7 +108,7 @@ def discard(slots: Slots, namespace: bytes, block_hash: bytes, file: File) -> Mi
     name = block_name(namespace, block_hash)
     if not slots.directory.is_named(name, file):
         return MissReason.MISSING  # It was recycled between our opening and our locking it.
-    slots.forget(hash_keys([block_hash]) ^ namespace_key(namespace))
+    slots.unindex(hash_keys([block_hash]) ^ namespace_key(namespace))
     slots.directory.unlink(name)
     return MissReason.DAMAGED
 
@@ -251,7 +251,7 @@ class WriteLease(_Lease):
         for index in np.flatnonzero(~is_missing).tolist():
             if not self._slots.directory.exists(self._names[index]):
                 is_missing[index] = True
-                self._slots.forget_if_unnamed(self._names[index], self._keys[index : index + 1])
+                self._slots.unindex_if_unnamed(self._names[index], self._keys[index : index + 1])
         return list(np.flatnonzero(is_missing).tolist())
 
     def _begin(self, index: int) -> Bytes:

@@ -17,7 +17,8 @@ def resize(slots: Slots, capacity: int) -> None:
     """Set the capacity and evict down to it. Blocks that are being read go at a later write."""
     table = slots.table
     with table.locked(ATTACH_TIMEOUT_SECONDS):
-        if capacity < (least := 2 * table_bytes(table.rows.count)):
+        least = 2 * table_bytes(table.rows.count)
+        if capacity < least:
             raise PoolError(
                 f"This pool's table cannot shrink, so its least capacity is {format_size(least)}. To go lower, remove "
                 f"the pool with {slots.directory.command('clear --remove')} and create it again."
@@ -45,7 +46,7 @@ def clear(slots: Slots, model: bytes | None = None) -> int:
     for slot in np.flatnonzero(chosen).tolist():
         freed = free_slot(slots, slot, model)
         if freed is None and rows.key.item(slot) and not rows.is_record.item(slot):
-            slots.withdraw(slot)
+            slots.unpublish_in_use(slot)
         num_bytes += freed or 0
     drop_unneeded_records(slots)
     return num_bytes
@@ -53,13 +54,16 @@ def clear(slots: Slots, model: bytes | None = None) -> int:
 
 def free_slot(slots: Slots, slot: int, model: bytes | None = None) -> int | None:
     """Release a slot that holds no record and no other model's block. Return its bytes, or None if it is in use."""
-    if (claim := slots.lock(slot)) is None:
+    claim = slots.lock(slot)
+    if claim is None:
         return None
     with claim.file:
         rows = slots.table.rows
-        if rows.key.item(slot) and (rows.is_record.item(slot) or not rows.label_of(slot)[0].startswith(model or b"")):
-            return 0
-        slots.retire(claim)
+        if rows.key.item(slot):
+            namespace, _ = rows.label_of(slot)
+            if rows.is_record.item(slot) or not namespace.startswith(model or b""):
+                return 0
+        slots.unpublish(claim)
         slots.release(claim, ATTACH_TIMEOUT_SECONDS)
         return claim.file.status.st_blocks * 512
 
@@ -72,7 +76,8 @@ def remove(directory: Directory) -> int:
     sizes = {}
     with contextlib.suppress(FileNotFoundError):
         for name in sorted(directory.names(), key=lambda name: name != TABLE_NAME):
-            if (status := directory.status(name)) and directory.may_delete(name, status):
+            status = directory.status(name)
+            if status and directory.may_delete(name, status):
                 sizes[status.st_ino] = status.st_blocks * 512
                 directory.unlink(name)
     return sum(sizes.values())

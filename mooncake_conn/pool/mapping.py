@@ -23,7 +23,7 @@ _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
 
 class _Mapping:
-    """Lives as long as any array made from it."""
+    """Owns mapped memory, and unmaps it when the last array made from it is gone."""
 
     _unmap = _libc.munmap  # Held here, since the module's names may be gone at exit.
 
@@ -62,7 +62,8 @@ def _mapping_limit() -> int:
 
 MAX_KEPT_MAPPINGS = _mapping_limit() // 3
 
-# One set for the whole process, as the kernel's limit is. Keyed by inode, since a wiped pool's names come back.
+# The kernel limits the mappings of a process, so all pools share this cache.
+# It is keyed by device and inode, since a rebuilt pool reuses its names.
 _kept: OrderedDict[tuple[int, int], Bytes] = OrderedDict()
 
 
@@ -72,7 +73,8 @@ def kept_mapping(file: File) -> Bytes:
     key = (status.st_dev, status.st_ino)
     array = _kept.get(key)
     if array is None or len(array) != status.st_size:
-        _kept[key] = array = map_file(file, status.st_size)
+        array = map_file(file, status.st_size)
+        _kept[key] = array
         if len(_kept) > MAX_KEPT_MAPPINGS:
             with contextlib.suppress(KeyError):
                 _kept.popitem(last=False)
@@ -80,7 +82,7 @@ def kept_mapping(file: File) -> Bytes:
 
 
 def drop_kept_mappings() -> None:
-    """Let the memory of deleted files go."""
+    """Drop every kept mapping, so that the kernel can free the memory of deleted files."""
     _kept.clear()
 
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ..settings import MIN_CAPACITY_BYTES, Share, format_size
 from .directory import SHM_PATH
@@ -18,6 +19,13 @@ _CGROUP_FILES = {
     "cgroup2": ("memory.max", "memory.current", ("inactive_file", "active_file")),
     "cgroup": ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")),
 }
+
+
+class _Mount(NamedTuple):
+    root: str  # The folder of the filesystem that is mounted.
+    point: str
+    kind: str
+    options: list[str]
 
 
 @dataclass(frozen=True)
@@ -45,13 +53,16 @@ def tmpfs_limit(path: str) -> Limit | None:
     fix = "Enlarge it (Docker: --shm-size; Kubernetes: the volume's sizeLimit), or lower 'capacity'."
     if status.f_files and status.f_favail < MIN_FREE_INODES:
         return Limit(path, total, 0, 0, "It has run out of inodes: mount it with a larger nr_inodes.")
-    return Limit(path, total, status.f_bavail * status.f_frsize, min(total // 4, 512 << 20) if is_shm else 0, fix)
+    free = status.f_bavail * status.f_frsize
+    spared = min(total // 4, 512 << 20) if is_shm else 0
+    return Limit(path, total, free, spared, fix)
 
 
 def memory_limits() -> list[Limit]:
-    """The machine's memory, then each cgroup above this process that allows less."""
+    """Return the machine's memory, and then each cgroup of this process that allows less."""
     machine = _read_counters(Path("/proc/meminfo"))
-    total, free = machine["MemTotal:"] << 10, machine["MemAvailable:"] << 10
+    total = machine["MemTotal:"] << 10
+    free = machine["MemAvailable:"] << 10
     limits = [Limit("the machine's memory", total, free, min(total // 16, 2 << 30), "Lower 'capacity'.")]
     for folder, kind in _cgroup_folders(os.getpid()):
         limit_file, usage_file, cache_keys = _CGROUP_FILES[kind]
@@ -59,7 +70,8 @@ def memory_limits() -> list[Limit]:
             limit = int((folder / limit_file).read_text())
             if limit < total:
                 counters = _read_counters(folder / "memory.stat")
-                used = int((folder / usage_file).read_text()) - sum(counters[key] for key in cache_keys)
+                page_cache = sum(counters[key] for key in cache_keys)
+                used = int((folder / usage_file).read_text()) - page_cache
                 fix = "Raise the container's or the service's memory limit, or lower 'capacity'."
                 limits.append(Limit("this process's cgroup", limit, limit - used, min(limit // 4, 2 << 30), fix))
     return limits
@@ -74,31 +86,48 @@ def resolve_capacity(capacity: int | Share | None, path: str) -> int:
     if isinstance(capacity, int):
         return capacity
     memory = min(limit.total_bytes for limit in memory_limits())
-    folder = limit.total_bytes if (limit := tmpfs_limit(path)) else memory
-    num_bytes = min(folder // 2, memory // 4) if capacity is None else int(min(folder, memory) * capacity.fraction)
-    return max(num_bytes, MIN_CAPACITY_BYTES)
+    tmpfs = tmpfs_limit(path)
+    folder = tmpfs.total_bytes if tmpfs else memory
+    if capacity is None:
+        return max(min(folder // 2, memory // 4), MIN_CAPACITY_BYTES)
+    return max(int(min(folder, memory) * capacity.fraction), MIN_CAPACITY_BYTES)
 
 
 def filesystem_of(path: str) -> str | None:
     real = os.path.realpath(path) + "/"
-    mounts = [(len(point), kind) for _, point, kind, _ in _mounts() if real.startswith(point.rstrip("/") + "/")]
-    return max(reversed(mounts), key=lambda mount: mount[0])[1] if mounts else None
+    mounts = [mount for mount in _mounts() if real.startswith(mount.point.rstrip("/") + "/")]
+    if not mounts:
+        return None
+    # The deepest mount holds the path. Of several at one point, the last hides the others.
+    return max(reversed(mounts), key=lambda mount: len(mount.point)).kind
 
 
 def _read_counters(path: Path) -> dict[str, int]:
     return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}
 
 
-def _mounts() -> Iterator[tuple[str, str, str, str]]:
-    """Yield the root, the mount point, the kind and the options of each mount."""
+def _mounts() -> Iterator[_Mount]:
     for line in Path("/proc/self/mountinfo").read_text(errors="surrogateescape").split("\n")[:-1]:
         fields = line.split(" ")
-        root, point = (re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), path) for path in fields[3:5])
-        yield root, point, fields[-3], fields[-1]
+        yield _Mount(
+            root=_unescape(fields[3]),
+            point=_unescape(fields[4]),
+            kind=fields[-3],
+            options=fields[-1].split(","),
+        )
+
+
+def _unescape(path: str) -> str:
+    """Decode the octal escapes that mountinfo writes for spaces and the like."""
+    return re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), path)
 
 
 @functools.lru_cache(maxsize=1)
-def _cgroup_folders(pid: int) -> list[tuple[Path, str]]:  # By process, since a child may be moved elsewhere.
+def _cgroup_folders(pid: int) -> list[tuple[Path, str]]:
+    """Return the folder and kind of each memory cgroup that this process is in.
+
+    `pid` only keys the cache, since a forked child may be moved to another cgroup.
+    """
     memberships = {}
     with contextlib.suppress(FileNotFoundError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
@@ -106,8 +135,9 @@ def _cgroup_folders(pid: int) -> list[tuple[Path, str]]:  # By process, since a 
             if not controllers or "memory" in controllers.split(","):
                 memberships["cgroup" if controllers else "cgroup2"] = Path(path)
     folders = []
-    for root, point, kind, options in _mounts():
-        if kind in memberships and (kind == "cgroup2" or "memory" in options.split(",")):
-            own = memberships[kind].relative_to(root) if memberships[kind].is_relative_to(root) else Path()
-            folders += [(Path(point, level), kind) for level in (own, *own.parents)]
+    for mount in _mounts():
+        if mount.kind in memberships and (mount.kind == "cgroup2" or "memory" in mount.options):
+            cgroup = memberships[mount.kind]
+            own = cgroup.relative_to(mount.root) if cgroup.is_relative_to(mount.root) else Path()
+            folders += [(Path(mount.point, level), mount.kind) for level in (own, *own.parents)]
     return folders

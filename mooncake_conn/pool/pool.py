@@ -20,6 +20,7 @@ from .lease import BlockBatch, MissError, discard, hold
 from .mapping import Bytes, lend
 from .memory import resolve_capacity
 from .records import Record, has_record, write_record
+from .slots import Slots
 from .store import Store
 from .table import hash_keys
 
@@ -67,7 +68,8 @@ class Pool:
 
     def resize(self, capacity: int | str) -> None:
         """Change the capacity for every process, and evict down to it."""
-        if (size := Settings.parse({"capacity": capacity}).capacity) is None:
+        size = Settings.parse({"capacity": capacity}).capacity
+        if size is None:
             raise TypeError("Give the new capacity, such as '8GiB'.")
         with self._raising_pool_errors() as store:
             maintenance.resize(store.attach(), resolve_capacity(size, store.directory.path))
@@ -138,14 +140,14 @@ class Namespace:
             if slots and batch.hashes:
                 chain.use(slots.table)
                 chain.refresh(slots.table, self._digest)
-                if not has_record(slots, self._digest) and (file := write_record(slots, self._record)):
-                    file.close()
+                self._store_record(slots)
                 return transfer.write(store, batch, pieces, chain.priorities()).num_blocks
         return 0
 
     def match(self, hashes: Iterable[bytes]) -> int:
         """Return how many leading blocks are present. Changes nothing."""
-        chain, store = _checked_hashes(hashes), self._pool._open_store()
+        chain = _checked_hashes(hashes)
+        store = self._pool._open_store()
         count = store.longest_hit(self._index, hash_keys(chain), 0, len(chain))
         # The table cannot know of a name that was deleted by hand.
         return store.directory.count_existing(block_name(self._digest, b""), map(bytes.hex, chain[:count]))
@@ -163,7 +165,8 @@ class Namespace:
 
         After the `with` block the array holds zeros.
         """
-        (block_hash,), store = _checked_hashes([block_hash]), self._pool._open_store()
+        block_hash = _checked_hashes([block_hash])[0]
+        store = self._pool._open_store()
         with contextlib.ExitStack() as held:
             payload = None
             try:
@@ -171,7 +174,8 @@ class Namespace:
                     if slots:
                         file = held.enter_context(hold(slots, self._digest, block_hash))
                         key = segment.key_of(self._digest, block_hash)
-                        payload = segment.payload_of(held.enter_context(lend(file)), key, verify=store.settings.verify)
+                        memory = held.enter_context(lend(file))
+                        payload = segment.payload_of(memory, key, verify=store.settings.verify)
                         if payload is None:
                             raise MissError(discard(slots, self._digest, block_hash, file))
             except MissError as miss:
@@ -180,6 +184,14 @@ class Namespace:
                 raise KeyError(f"Block {block_hash.hex()} is not in the pool.")
             self._refresh([block_hash])
             yield payload
+
+    def _store_record(self, slots: Slots) -> None:
+        """Record this namespace's facts, unless the pool has them already."""
+        if has_record(slots, self._digest):
+            return
+        file = write_record(slots, self._record)
+        if file is not None:
+            file.close()
 
     def _batch(
         self, hashes: Iterable[bytes], blocks: Iterable[object], *, writable: bool
@@ -196,7 +208,7 @@ class Namespace:
         return chain
 
     def _refresh(self, hashes: Sequence[bytes]) -> None:
-        """A read makes blocks recent. Only `put` counts as a request, so that one that does both counts once."""
+        """Mark blocks as recently used. This counts as no request, since the caller's `put` counts as one."""
         with self._pool._open_store().attempt() as slots:
             if slots and hashes:
                 chain = self._chain(hashes)
@@ -210,7 +222,8 @@ def _checked_hashes(hashes: Iterable[bytes]) -> list[bytes]:
     chain = list(hashes)
     if len(chain) > MAX_CHAIN_BLOCKS:
         raise ValueError(f"A chain has {len(chain)} blocks, and the limit is {MAX_CHAIN_BLOCKS}. Use larger blocks.")
-    if kinds := set(map(type, chain)) - {bytes}:
+    kinds = set(map(type, chain)) - {bytes}
+    if kinds:
         if np.bytes_ in kinds:
             raise TypeError("numpy drops the zero bytes at the end of a hash. Give a list of bytes.")
         if not all(issubclass(kind, bytes | bytearray | memoryview) for kind in kinds):

@@ -52,7 +52,8 @@ def write_record(slots: Slots, record: Record) -> File | None:
         size = segment.slot_bytes(len(content))
         for slot, file in slots.claim([size], table.header[Field.CLOCK] + 1, files, table.capacity):
             table.rows.label(slot, record.namespace, b"", is_record=True)
-            memory, key = kept_mapping(file), segment.key_of(record.namespace, b"")
+            memory = kept_mapping(file)
+            key = segment.key_of(record.namespace, b"")
             segment.begin(memory, key, len(content)).data[:] = content
             segment.seal(memory, key)
             table.rows.publish(slot, int(namespace_key(record.namespace)))
@@ -67,11 +68,15 @@ def has_record(slots: Slots, namespace: bytes) -> bool:
 
 
 def read_records(slots: Slots) -> list[Record]:
-    return [record for slot in _record_slots(slots) if (record := read_record(slots, slot))]
+    records = [read_record(slots, slot) for slot in _record_slots(slots)]
+    return [record for record in records if record]
 
 
 def read_record(slots: Slots, slot: int) -> Record | None:
-    """Read without the lock, which its engine may hold. The checksum catches a record that is being replaced."""
+    """Return a slot's record, or None if it is not intact.
+
+    A live engine holds the lock, so this reads without it. The checksum catches a record that is being replaced.
+    """
     namespace, _ = slots.table.rows.label_of(slot)
     try:
         with slots.directory.open(slots.name_of(slot)) as file:
@@ -79,7 +84,8 @@ def read_record(slots: Slots, slot: int) -> Record | None:
             content = os.pread(file.fd, min(file.status.st_size, segment.slot_bytes(MAX_RECORD_BYTES)), 0)
     except FileNotFoundError:
         return None
-    payload = segment.payload_of(np.frombuffer(content, np.uint8), segment.key_of(namespace, b""), verify=True)
+    key = segment.key_of(namespace, b"")
+    payload = segment.payload_of(np.frombuffer(content, np.uint8), key, verify=True)
     try:
         fields = None if payload is None else cbor2.loads(payload.tobytes())
     except Exception:  # The decoders of CBOR's tags raise errors of many kinds.
@@ -100,11 +106,15 @@ def drop_unneeded_records(slots: Slots) -> None:
         namespace, _ = rows.label_of(slot)
         if is_needed and namespace not in kept:
             kept.add(namespace)
-        elif claim := slots.lock(slot):
-            with claim.file, contextlib.suppress(BusyError):
-                if rows.is_record.item(slot) and rows.label_of(slot)[0] == namespace:
-                    slots.retire(claim)
-                    slots.release(claim, timeout=0)  # If that fails, the slot is the next victim.
+            continue
+        claim = slots.lock(slot)
+        if claim is None:
+            continue
+        with claim.file, contextlib.suppress(BusyError):
+            current_namespace, _ = rows.label_of(slot)
+            if rows.is_record.item(slot) and current_namespace == namespace:
+                slots.unpublish(claim)
+                slots.release(claim, timeout=0)  # If that fails, the slot is the next victim.
 
 
 def _record_slots(slots: Slots) -> list[int]:

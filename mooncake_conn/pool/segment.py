@@ -14,7 +14,8 @@ FORMAT_VERSION = 1
 MAGIC = b"MCKVBLCK"
 HEADER_BYTES = 128
 MAX_BLOCK_BYTES = 1 << 32
-MIN_HASH_BYTES, MAX_HASH_BYTES = 16, 32
+MIN_HASH_BYTES = 16
+MAX_HASH_BYTES = 32
 
 _KEY = struct.Struct("<8sII16s32s")  # magic, version, length of the hash, namespace, hash
 _EXTENT = struct.Struct("<QQ")  # length of the payload, nonce
@@ -23,8 +24,10 @@ _NONCE_MASK = (1 << 64) - 1
 
 
 def slot_bytes(payload_bytes: int) -> int:
-    """The memory that a payload takes: whole pages."""
-    return -(-(HEADER_BYTES + payload_bytes + _TRAILER.size) // mmap.PAGESIZE) * mmap.PAGESIZE
+    """Return the size of the slot for a payload, which is a whole number of pages."""
+    num_bytes = HEADER_BYTES + payload_bytes + _TRAILER.size
+    num_pages = (num_bytes + mmap.PAGESIZE - 1) // mmap.PAGESIZE
+    return num_pages * mmap.PAGESIZE
 
 
 def is_safe_to_map(file: File) -> bool:
@@ -33,28 +36,31 @@ def is_safe_to_map(file: File) -> bool:
 
 
 def key_of(namespace: bytes, block_hash: bytes) -> bytes:
-    """The bytes that a block's segment starts with."""
+    """Return the bytes that a block's segment starts with."""
     return _KEY.pack(MAGIC, FORMAT_VERSION, len(block_hash), namespace, block_hash)
 
 
 def checksum(key: bytes, payload: Bytes) -> int:
-    """Seeded by the key, so that a payload is valid under its own header only."""
+    """Return a checksum that is seeded by the key, so that a payload is valid only under its own header."""
     return xxhash.xxh3_64_intdigest(payload.data, xxhash.xxh3_64_intdigest(key))
 
 
 def begin(segment: Bytes, key: bytes, payload_bytes: int) -> Bytes:
     """Write the header, and return the payload to fill. The segment is invalid until `seal`."""
-    # Never zero and never the slot's last nonce, so that neither a fresh nor an old trailer can agree with it.
-    nonce = (time.time_ns() ^ os.getpid() << 42) & _NONCE_MASK | 1
+    # The nonce is never zero nor the slot's last one, so that no fresh or old trailer agrees with it.
+    nonce = ((time.time_ns() ^ (os.getpid() << 42)) & _NONCE_MASK) | 1
     _EXTENT.pack_into(segment.data, _KEY.size, payload_bytes, nonce)
-    segment.data[: _KEY.size] = key  # Only now, or a kill could leave it in front of the old block, intact.
+    # The key comes after the nonce. Otherwise a kill here would leave the old block valid under the new key.
+    segment.data[: _KEY.size] = key
     return segment[HEADER_BYTES : HEADER_BYTES + payload_bytes]
 
 
 def seal(segment: Bytes, key: bytes, known_checksum: int | None = None) -> None:
+    """Write the trailer, which makes the segment valid."""
     payload_bytes, nonce = _EXTENT.unpack_from(segment.data, _KEY.size)
     end = HEADER_BYTES + payload_bytes
-    _TRAILER.pack_into(segment.data, end, known_checksum or checksum(key, segment[HEADER_BYTES:end]), nonce)
+    payload_checksum = known_checksum or checksum(key, segment[HEADER_BYTES:end])
+    _TRAILER.pack_into(segment.data, end, payload_checksum, nonce)
 
 
 def payload_of(segment: Bytes, key: bytes, *, verify: bool) -> Bytes | None:

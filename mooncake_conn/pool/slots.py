@@ -24,7 +24,7 @@ from .directory import (
     block_name,
     slot_name,
 )
-from .eviction import Victims
+from .eviction import Candidate, Victims
 from .mapping import drop_kept_mappings
 from .memory import tightest_limit
 from .table import LOCK_TIMEOUT_SECONDS, MAX_SLOTS, ROW, BusyError, Field, Keys, Table, table_bytes
@@ -42,6 +42,11 @@ class Claim(NamedTuple):
 
 
 class Slots:
+    """Changes the slots of one table.
+
+    To unindex a block is to clear its row. To unpublish it is to clear its row and delete its name.
+    """
+
     def __init__(self, directory: Directory, table: Table, faults: FaultLog) -> None:
         self.directory = directory
         self.table = table
@@ -53,7 +58,7 @@ class Slots:
         return slot_name(self.table.generation, slot)
 
     def block_budget(self) -> int:
-        """Blocks stop short of the capacity, so that an engine can join a full pool without evicting one."""
+        """Return the bytes that blocks may fill. The rest lets an engine join a full pool without evicting."""
         return self.table.capacity - min(self.table.capacity // 64, MAX_RECORD_RESERVE_BYTES)
 
     def can_hold(self, num_bytes: int) -> bool:
@@ -70,11 +75,12 @@ class Slots:
                 size = sizes[len(claims)]
                 if table_bytes(self.table.rows.count) + size > budget:
                     return claims
-                victim = next(filter(None, (self._evict(slot, stamp, tick) for slot, stamp in victims)), None)
+                victim = self._evict_next(victims, tick)
                 if victim is None:
                     return claims
                 files.enter_context(victim.file)
-                if self.table.rows.size.item(victim.slot) != size or self.table.used_bytes > self.table.capacity:
+                has_other_size = self.table.rows.size.item(victim.slot) != size
+                if has_other_size or self.table.used_bytes > self.table.capacity:
                     if not self._release_if_possible(victim):
                         return claims
                     break  # Perhaps that made room to grow.
@@ -93,12 +99,13 @@ class Slots:
             self.faults.warn("untrusted", str(error))
             return None
         except FileNotFoundError:
-            return None  # Released just now.
+            return None  # Another process has just released it.
         try:
             if file.try_lock(exclusive=True, timeout=timeout) and file.status.st_nlink:
                 if self.table.rows.size.item(slot):
                     return Claim(slot, file)
-                self.retire(Claim(slot, file))
+                # The slot is not charged, so its file must not exist.
+                self.unpublish(Claim(slot, file))
                 os.ftruncate(file.fd, 0)
                 self.directory.unlink(self.name_of(slot))
         except BaseException:
@@ -107,23 +114,25 @@ class Slots:
         file.close()
         return None
 
-    def retire(self, claim: Claim) -> None:
-        """Take away the name of the block in a slot."""
+    def unpublish(self, claim: Claim) -> None:
+        """Clear a claimed slot's row, and then delete the name of its block."""
         rows = self.table.rows
-        rows.unpublish(claim.slot)
+        rows.unindex(claim.slot)
         if rows.is_record.item(claim.slot):
             self.table.header[Field.RECORD_CHANGES] += 1
         elif rows.hash_bytes.item(claim.slot):
             name = block_name(*rows.label_of(claim.slot))
             status = self.directory.status(name)
-            # The name may lead to another slot by now. With one link it leads to a slot that was deleted.
-            if status and (
-                status.st_ino == claim.file.status.st_ino or (status.st_nlink == 1 and self.directory.trusts(status))
-            ):
+            if status is None:
+                return
+            # The name may belong to another slot by now. If it is the only link, its slot was deleted.
+            is_ours = status.st_ino == claim.file.status.st_ino
+            if is_ours or (status.st_nlink == 1 and self.directory.trusts(status)):
                 self.directory.unlink(name)
 
     def release(self, claim: Claim, timeout: float = LOCK_TIMEOUT_SECONDS) -> None:
-        """Give a retired slot's memory back. Unlinking alone would not, while anyone has it mapped."""
+        """Give an unpublished slot's memory back to the host."""
+        # Unlinking alone would free nothing while any process has the file mapped.
         os.ftruncate(claim.file.fd, 0)
         with self.table.locked(timeout):
             self.table.uncharge(claim.slot)
@@ -134,38 +143,49 @@ class Slots:
         """Link a written slot under its block's name. If another process was first, the slot stays free."""
         rows = self.table.rows
         if self._link(claim, name, key):
-            rows.stamp[claim.slot], rows.tick[claim.slot] = stamp, tick
+            rows.stamp[claim.slot] = stamp
+            rows.tick[claim.slot] = tick
             rows.publish(claim.slot, key.item())
         else:
-            # Or two replicas that save one prompt would evict twice its size.
-            rows.unpublish(claim.slot)
+            # Reuse this slot first; otherwise each lost race evicts one more block.
+            rows.unindex(claim.slot)
             self._victims.put_first(claim.slot)
 
-    def forget(self, key: Keys) -> bool:
-        """Unpublish the rows of a block that has lost its name. Return whether there were any."""
-        rows, found = self.table.rows, False
-        while (slot := rows.find(key).item()) >= 0 and key.item():
-            rows.unpublish(slot)
+    def unindex(self, key: Keys) -> bool:
+        """Clear every row that lists a key, and return whether there was one."""
+        if not key.item():
+            return False  # Zero would match every free row.
+        rows = self.table.rows
+        found = False
+        while True:
+            slot = rows.find(key).item()
+            if slot < 0:
+                return found
+            rows.unindex(slot)
             found = True
-        return found
 
-    def forget_if_unnamed(self, name: str, key: Keys) -> bool:
-        """Unpublish a block whose name is gone, but not one that was published since the caller missed it."""
-        if self.table.rows.find(key).item() < 0 or self.directory.is_trusted(name) or not self.forget(key):
+    def unindex_if_unnamed(self, name: str, key: Keys) -> bool:
+        """Clear the rows of a block whose name is gone, and return whether there was one."""
+        if self.table.rows.find(key).item() < 0:
+            return False
+        if self.directory.is_trusted(name):
+            return False  # It was published after the caller missed it.
+        if not self.unindex(key):
             return False
         drop_kept_mappings()  # Its file may be deleted too.
         return True
 
-    def withdraw(self, slot: int) -> None:
+    def unpublish_in_use(self, slot: int) -> None:
         """Unpublish a block that someone is reading. Its memory goes to a later writer."""
         rows = self.table.rows
         name = block_name(*rows.label_of(slot))
-        rows.unpublish(slot)
+        rows.unindex(slot)
         self.directory.unlink(name)
 
     def sweep(self) -> None:
         """Delete what the budget does not count: the slots of other tables, and names that lead to no slot."""
-        inodes, own_prefix = self.directory.inodes(), self.name_of(0).removesuffix("0")
+        inodes = self.directory.inodes()
+        own_prefix = self.name_of(0).removesuffix("0")
         counted = {inode for name, inode in inodes.items() if name == TABLE_NAME or name.startswith(own_prefix)}
         suspects = [name for name, inode in inodes.items() if inode not in counted]
         # Slots go first: deleting one leaves its block's name with a single link.
@@ -179,6 +199,7 @@ class Slots:
                     self.directory.unlink(name)
 
     def _link(self, claim: Claim, name: str, key: Keys) -> bool:
+        """Give a slot its block's name, and return False if another process was first."""
         try:
             self.directory.link(self.name_of(claim.slot), name)
         except FileExistsError:
@@ -192,19 +213,32 @@ class Slots:
         return True
 
     def _is_taken(self, name: str, key: Keys) -> bool:
-        """Whether an existing name is a published block, or about to be, rather than a leftover."""
+        """Return whether an existing name is a block that is or will be published, not a leftover."""
         try:
             with self.directory.open(name) as file:
                 return not file.try_lock(exclusive=False) or self.table.rows.find(key).item() >= 0
         except FileNotFoundError:
             return False
 
+    def _evict_next(self, victims: Iterator[Candidate], tick: int) -> Claim | None:
+        for slot, stamp in victims:
+            claim = self._evict(slot, stamp, tick)
+            if claim is not None:
+                return claim
+        return None
+
     def _evict(self, slot: int, stamp: int, tick: int) -> Claim | None:
+        """Claim a slot and unpublish its block, unless it was used after it was chosen."""
+
         def is_unchanged() -> bool:
             rows = self.table.rows
-            return bool(rows.stamp.item(slot) == stamp and rows.tick.item(slot) < tick and rows.size.item(slot))
+            is_idle = rows.stamp.item(slot) == stamp and rows.tick.item(slot) < tick
+            return bool(is_idle and rows.size.item(slot))
 
-        if not is_unchanged() or (claim := self.lock(slot)) is None:
+        if not is_unchanged():
+            return None
+        claim = self.lock(slot)
+        if claim is None:
             return None
         try:
             rows = self.table.rows
@@ -213,8 +247,8 @@ class Slots:
                 self.table.header[Field.EVICTIONS] += is_published
                 if is_published and not claim.file.status.st_size:
                     drop_kept_mappings()  # Its file was deleted by hand, and a mapping would keep the memory.
-                self.retire(claim)
-                rows.tick[slot] = tick  # Or this batch would try to evict it again.
+                self.unpublish(claim)
+                rows.tick[slot] = tick  # This keeps the batch from evicting the slot again.
                 return claim
         except BaseException:
             claim.file.close()
@@ -223,12 +257,14 @@ class Slots:
         return None
 
     def _grow(self, sizes: Sequence[int], files: contextlib.ExitStack, budget: int) -> list[Claim]:
+        """Claim new slots for as many of the leading sizes as the budget and the host allow."""
         if self.table.used_bytes + sizes[0] > budget and not self.table.header[Field.DIRTY]:
             return []
         claims: list[Claim] = []
         for slot, size in zip(self._charge(sizes, budget), sizes, strict=False):
-            # Until it is locked, a new slot is anyone's victim.
-            if (claim := self.lock(slot)) is None:
+            # Another process can evict a new slot until we have locked it.
+            claim = self.lock(slot)
+            if claim is None:
                 break
             files.enter_context(claim.file)
             rows = self.table.rows
@@ -236,17 +272,20 @@ class Slots:
                 claim.file.close()
                 break
             if claim.file.status.st_nlink > 1:
-                self.retire(claim)
+                self.unpublish(claim)
             claims.append(claim)
         return self._allocate_leading(claims, sizes[: len(claims)])
 
     def _allocate_leading(self, claims: list[Claim], sizes: Sequence[int]) -> list[Claim]:
+        """Get the pages of each slot, and return the claims before the first that got none."""
+
         def allocate_early(index: int) -> None:
-            with contextlib.suppress(OSError):  # The second try deals with it.
+            with contextlib.suppress(OSError):  # `_allocate` tries again below, and handles the error.
                 if not claims[index].file.status.st_size:
                     claims[index].file.allocate(sizes[index])
 
-        if num_threads_for(len(claims), sum(sizes)) > 1:  # Getting pages costs more than filling them.
+        # Getting pages takes longer than filling them, so it is worth several threads.
+        if num_threads_for(len(claims), sum(sizes)) > 1:
             for_each(allocate_early, len(claims), sum(sizes))
         for index, (claim, size) in enumerate(zip(claims, sizes, strict=True)):
             if not self._allocate(claim, size):
@@ -256,19 +295,21 @@ class Slots:
         return claims
 
     def _charge(self, sizes: Sequence[int], budget: int) -> list[int]:
-        table, limit = self.table, tightest_limit(self.directory.path)
+        """Charge a free row for each of the leading sizes that fit, and return those slots."""
+        table = self.table
+        limit = tightest_limit(self.directory.path)
         slots: list[int] = []
         with self._surviving_a_stuck_lock() as timeout, table.locked(timeout) as file:
-            host_budget = table.used_bytes + limit.room_bytes
+            allowed_bytes = min(budget, table.used_bytes + limit.room_bytes)
             for size in sizes:
-                more_rows = table.rows.count * ROW.itemsize
-                if table.used_bytes + size > min(budget, host_budget):
+                doubling_bytes = table.rows.count * ROW.itemsize
+                if table.used_bytes + size > allowed_bytes:
                     if table.used_bytes + size <= budget:
                         self._warn_of_no_room(f"{limit}. {limit.fix}")
                     break
                 slot = table.charge(size)
-                fits = table.used_bytes + size + more_rows <= min(budget, host_budget)
-                if slot is None and fits and table.rows.count < MAX_SLOTS:
+                can_double = table.used_bytes + size + doubling_bytes <= allowed_bytes
+                if slot is None and can_double and table.rows.count < MAX_SLOTS:
                     table.double(file)
                     slot = table.charge(size)
                 if slot is None:
@@ -300,7 +341,10 @@ class Slots:
 
     @contextlib.contextmanager
     def _surviving_a_stuck_lock(self) -> Iterator[float]:
-        """Yield how long to wait for the pool-wide lock: after one timeout, not at all for a while."""
+        """Yield the timeout for the pool-wide lock, and turn its expiry into a warning.
+
+        The timeout is zero for a while after it has expired, so that a stopped process cannot slow every write.
+        """
         timeout = LOCK_TIMEOUT_SECONDS if time.monotonic() >= self._wait_for_lock_after else 0
         try:
             yield timeout
@@ -310,5 +354,6 @@ class Slots:
                 self.faults.warn("lock", f"The pool cannot grow for now, and reuses its slots. {error}")
 
     def _warn_of_no_room(self, reason: str) -> None:
-        used, capacity = format_size(self.table.used_bytes), format_size(self.table.capacity)
+        used = format_size(self.table.used_bytes)
+        capacity = format_size(self.table.capacity)
         self.faults.warn("no room", f"The pool stays at {used} of its {capacity}, so fewer blocks will hit: {reason}")

@@ -100,7 +100,7 @@ class Store:
             self._warn_of(error)
 
     def join(self, record: Record | None) -> None:
-        """Show up as a live engine, in this pool and in any that replaces it. None leaves."""
+        """Register as a live engine in this pool, and in any that replaces it. None unregisters."""
         with self._lock:
             self._leave()
             self._membership = record
@@ -137,7 +137,7 @@ class Store:
         return f"{error}. " + _HINTS.get(error.errno or 0, f"Check that this user can write to {self.directory.path}.")
 
     def close(self) -> None:
-        """Let go of everything. The blocks stay."""
+        """Detach from the pool and stop watching it. Its blocks stay."""
         with self._lock:
             self._membership = None
             self._detach()
@@ -151,7 +151,9 @@ class Store:
             self.directory.prepare()
             asked = resolve_capacity(self.settings.capacity, self.directory.path)
         capacity = (self._capacity or asked) if self._create else None
-        timeout = LOCK_TIMEOUT_SECONDS if self._capacity or self._retry_after else ATTACH_TIMEOUT_SECONDS
+        # Only the first try may wait long, since later ones can happen during a request.
+        has_tried_before = self._capacity or self._retry_after
+        timeout = LOCK_TIMEOUT_SECONDS if has_tried_before else ATTACH_TIMEOUT_SECONDS
         table = Table.open(self.directory, capacity, timeout, self._warn_of_wipe)
         if self._generation not in (None, table.generation):
             self._warn_of_wipe()
@@ -179,12 +181,14 @@ class Store:
             drop_kept_mappings()
 
     def _leave(self) -> None:
-        held, self._held_record, self._rejoin_after = self._held_record, None, 0.0
+        held = self._held_record
+        self._held_record = None
+        self._rejoin_after = 0.0
         if held:
             held.close()
 
     def _let_go_if_deleted(self) -> None:
-        """An idle process must not keep a deleted pool in memory."""
+        """Release a deleted pool's files, which an idle process would otherwise keep in memory."""
         with self._lock, contextlib.suppress(OSError):
             if self._is_stale():
                 self._leave()
@@ -209,7 +213,8 @@ class Store:
         )
 
     def _warn_of_surprises(self, table: Table, asked: int) -> None:
-        pool, folder = self.settings.pool, self.settings.directory
+        pool = self.settings.pool
+        folder = self.settings.directory
         if self.settings.capacity is not None and asked != table.capacity:
             resize = self.settings.command(f"resize {format_size(asked).replace(' ', '')}")
             self.faults.warn(
@@ -217,7 +222,8 @@ class Store:
                 f"Pool {pool!r} exists with a capacity of {format_size(table.capacity)}, which holds instead of the "
                 f"{format_size(asked)} asked for. To change it, run {resize}.",
             )
-        if folder and (kind := filesystem_of(folder)) not in ("tmpfs", "ramfs", None):
+        kind = filesystem_of(folder) if folder else None
+        if kind not in ("tmpfs", "ramfs", None):
             self.faults.warn(
                 "filesystem", f"{folder} is on {kind}, so blocks are written to disk too. Use a 'directory' on a tmpfs."
             )
@@ -232,9 +238,12 @@ class Store:
 
 
 def _watch(reference: "weakref.ref[Store]", ends: threading.Event) -> None:
-    while not ends.wait(WATCH_SECONDS) and (store := reference()):
+    while not ends.wait(WATCH_SECONDS):
+        store = reference()
+        if store is None:
+            return
         store._let_go_if_deleted()
-        del store
+        del store  # A reference held while waiting would keep the store alive.
 
 
 def _restart_after_fork() -> None:

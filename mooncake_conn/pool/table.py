@@ -1,7 +1,7 @@
 """The table: one mapped segment with the budget and a row for each slot.
 
-Nothing in it is trusted to name a block's content: a reader checks the segment itself. So most of it is written
-without a lock, and a lost update costs one miss at worst. Only sizes change under the pool-wide lock.
+A reader checks a block's own segment, and never trusts the table for its content. A lost update therefore costs
+one miss at worst, so most of the table is written without a lock. Only sizes change under the pool-wide lock.
 """
 
 import contextlib
@@ -27,7 +27,8 @@ Integers = NDArray[np.int64]
 
 MAGIC = b"MCKVPOOL"
 HEADER_BYTES = 4096
-MIN_SLOTS, MAX_SLOTS = 64, 1 << 22
+MIN_SLOTS = 64
+MAX_SLOTS = 1 << 22
 MAX_TICK = 1 << 41
 LOCK_TIMEOUT_SECONDS = 0.1
 ATTACH_TIMEOUT_SECONDS = 1.0
@@ -58,14 +59,15 @@ class Field(IntEnum):
     NUM_ROWS = 3
     CHARGED = 4  # The sum of the rows' sizes.
     FIRST_FREE = 5  # No row before this one is free.
-    DIRTY = 6  # The lock's holder may have died before it updated the two above.
+    DIRTY = 6  # Set under the lock. If its holder dies, the two fields above must be recounted.
     CLOCK = 7
     GAP = 8
     RECORD_CHANGES = 9
     EVICTIONS = 10
     ASKED_TOKENS = 11
     HIT_TOKENS = 12
-    FIRST_REQUESTS = 13  # Recent requests for a block that were its first, its second and its third.
+    # How many recent requests for a block were its first, its second and its third.
+    FIRST_REQUESTS = 13
     SECOND_REQUESTS = 14
     THIRD_REQUESTS = 15
 
@@ -80,7 +82,7 @@ class DamagedTableError(PoolError):
 
 
 def hash_keys(hashes: Sequence[bytes]) -> Keys:
-    """Shorten block hashes. XOR with `namespace_key` gives the keys of rows."""
+    """Shorten block hashes to 64 bits. A row's key is one of these, XORed with `namespace_key`."""
     return np.fromiter(map(xxhash.xxh3_64_intdigest, hashes), np.uint64, len(hashes))
 
 
@@ -96,7 +98,8 @@ class Rows:
     """The columns of a table, at one size. They stay valid when the table grows."""
 
     def __init__(self, memory: Bytes) -> None:
-        self.all = rows = memory[HEADER_BYTES:].view(ROW)
+        rows = memory[HEADER_BYTES:].view(ROW)
+        self.all = rows
         self.count = len(rows)
         self.key: Keys = rows["key"]
         self.stamp: Integers = rows["stamp"]
@@ -117,14 +120,19 @@ class Rows:
 
     def find(self, keys: Keys) -> Integers:
         """Return the slot that each key is published in, or -1."""
-        slots = (self.index[self.buckets(keys)].astype(np.int64) - 1) & (self.count - 1)
+        entries = self.index[self.buckets(keys)].astype(np.int64)
+        # An entry is a slot plus one. The mask keeps an empty or damaged entry inside the table.
+        slots = (entries - 1) & (self.count - 1)
         found = np.full(len(keys), -1)
-        which, way = np.nonzero(self.key[slots] == keys[:, None])
-        found[which] = slots[which, way]
+        key_indices, ways = np.nonzero(self.key[slots] == keys[:, None])
+        found[key_indices] = slots[key_indices, ways]
         return found
 
     def publish(self, slot: int, key: int) -> None:
-        """Make a slot findable. Entries are never removed: one whose row has moved on counts as free."""
+        """Add a slot to the index.
+
+        Entries are never removed. One is free if its row is empty, or has a key of another bucket.
+        """
         mask = self.count - 1
         bucket = self.index[key & mask]
         for way, entry in enumerate(bucket.tolist()):  # noqa: B007 - a full bucket loses its last entry
@@ -134,9 +142,11 @@ class Rows:
         bucket[way] = slot + 1
         self.key[slot] = key
 
-    def unpublish(self, slot: int) -> None:
+    def unindex(self, slot: int) -> None:
+        """Clear a slot's row, so that no lookup finds it and it is evicted first."""
         self.key[slot] = 0
-        self.stamp[slot] = self.tick[slot] = 0
+        self.stamp[slot] = 0
+        self.tick[slot] = 0
 
     def label(self, slot: int, namespace: bytes, block_hash: bytes, *, is_record: bool) -> None:
         self.namespace[slot] = namespace
@@ -146,12 +156,13 @@ class Rows:
         self.written[slot] = int(time.time())
 
     def label_of(self, slot: int) -> tuple[bytes, bytes]:
-        """The namespace and the hash that were last written to a slot."""
-        label = self.namespace.item(slot), self.hash.item(slot)[: self.hash_bytes.item(slot)]
-        return cast("tuple[bytes, bytes]", label)
+        """Return the namespace and the hash that were last written to a slot."""
+        namespace = self.namespace.item(slot)
+        block_hash = self.hash.item(slot)[: self.hash_bytes.item(slot)]
+        return cast("tuple[bytes, bytes]", (namespace, block_hash))
 
     def blocks(self) -> NDArray[np.bool_]:
-        """Which rows hold a published block."""
+        """Return which rows hold a published block."""
         return np.asarray((self.key != 0) & (self.is_record == 0))
 
     def are_plausible(self) -> bool:
@@ -201,7 +212,7 @@ class Table:
                 if not directory.is_named(TABLE_NAME, file):
                     continue
                 try:
-                    return cls(directory, file)  # It was being written.
+                    return cls(directory, file)  # Its creator may have finished while we waited.
                 except DamagedTableError:
                     if capacity is None:
                         raise
@@ -211,7 +222,9 @@ class Table:
                     continue
                 file.allocate(table_bytes(MIN_SLOTS))
                 os.pwrite(file.fd, struct.pack("<qq", capacity, MIN_SLOTS), Field.CAPACITY * 8)
-                os.pwrite(file.fd, _PREAMBLE.pack(MAGIC, FORMAT_VERSION, int.from_bytes(os.urandom(4))), 0)
+                # The preamble comes last, since it makes the table valid.
+                generation = int.from_bytes(os.urandom(4))
+                os.pwrite(file.fd, _PREAMBLE.pack(MAGIC, FORMAT_VERSION, generation), 0)
                 return cls(directory, file)
         raise BusyError(directory.path_of(TABLE_NAME))
 
@@ -235,7 +248,7 @@ class Table:
         return table_bytes(self.header[Field.NUM_ROWS]) + self.header[Field.CHARGED]
 
     def is_current(self) -> bool:
-        """Whether the pool's name still leads to this table, intact. Ask before touching the mapping."""
+        """Return whether this is still the pool's table, and intact. Ask before touching the mapping."""
         status = self._directory.status(TABLE_NAME)
         return (
             status is not None
@@ -246,7 +259,7 @@ class Table:
         )
 
     def check_rows(self) -> None:
-        """Catch damage to the rows, and to their sum. Takes time in proportion to the table."""
+        """Raise if the rows are damaged, and repair their sum. This reads the whole table."""
         rows = self.rows
         if not rows.are_plausible():
             raise self._damage()
@@ -262,7 +275,8 @@ class Table:
                 raise BusyError(self.path)
             if self.header[Field.DIRTY]:
                 self.recount()
-                os.ftruncate(file.fd, table_bytes(self.rows.count))  # What an unfinished `double` left.
+                # An unfinished `double` may have left the file too long.
+                os.ftruncate(file.fd, table_bytes(self.rows.count))
             self.header[Field.DIRTY] = 1
             yield file
             self.header[Field.DIRTY] = 0
@@ -281,7 +295,7 @@ class Table:
         self.header[Field.FIRST_FREE] = min(slot + 1, rows.count)
         if slot >= rows.count:
             return None
-        rows.unpublish(slot)
+        rows.unindex(slot)
         rows.is_record[slot] = 0
         rows.size[slot] = size
         self.header[Field.CHARGED] += size
@@ -297,7 +311,10 @@ class Table:
         rows.size[slot] = 0
 
     def double(self, file: File) -> None:
-        """Double the rows. Each bucket is copied to its new twin, where the entries that do not belong lapse."""
+        """Double the rows.
+
+        Each bucket is copied to the new half. An entry that ends up in the wrong bucket counts as free.
+        """
         count = self.rows.count
         file.allocate(table_bytes(2 * count))
         rows = Rows(map_file(file, table_bytes(2 * count)))
@@ -315,8 +332,10 @@ class Table:
 
     def _map_rows(self, file: File) -> Rows:
         count = self.header[Field.NUM_ROWS]
-        file.status = os.fstat(file.fd)  # After the count, since the table may be growing.
-        if not MIN_SLOTS <= count <= MAX_SLOTS or count.bit_count() != 1 or not file.is_allocated(table_bytes(count)):
+        # Read the file's size after the count, since another process may be doubling the table.
+        file.status = os.fstat(file.fd)
+        is_plausible = MIN_SLOTS <= count <= MAX_SLOTS and count.bit_count() == 1
+        if not is_plausible or not file.is_allocated(table_bytes(count)):
             raise self._damage()
         return Rows(map_file(file, table_bytes(count)))
 

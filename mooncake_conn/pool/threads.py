@@ -14,7 +14,8 @@ SWITCH_SECONDS = 20e-6
 
 
 @functools.lru_cache(maxsize=1)
-def _helpers(pid: int) -> ThreadPoolExecutor:  # By process, since threads do not survive a fork.
+def _helpers(pid: int) -> ThreadPoolExecutor:
+    """Return this process's threads. `pid` only keys the cache, since threads do not survive a fork."""
     return ThreadPoolExecutor(MAX_THREADS - 1, thread_name_prefix="mooncake-conn-copy")
 
 
@@ -23,7 +24,7 @@ def quick_handovers() -> Iterator[None]:
     """Shorten Python's switch interval for a while.
 
     Each block takes several calls that release the GIL. Beside a busy Python thread, getting it back takes the whole
-    interval, 5 ms by default. Of overlapping callers the first restores it, which only slows the others' batches.
+    interval, 5 ms by default. If callers overlap, the first restores the interval, and the others only get slower.
     """
     usual = sys.getswitchinterval()
     if usual < 2 * SWITCH_SECONDS:
@@ -60,6 +61,7 @@ def for_each(work: Callable[[int], None], count: int, total_bytes: int) -> None:
                 break
         drain()
     finally:
+        # Use up the indices, so that after an error the helpers start nothing new.
         for _ in indices:
             pass
         helpers = [helper for helper in helpers if not helper.cancel()]

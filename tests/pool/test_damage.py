@@ -84,13 +84,13 @@ def test_the_audit_finds_and_fixes_damage(pool, damage):
 
 
 def test_a_block_published_just_after_a_miss_is_not_taken_for_damage(pool, open_pool, monkeypatch, caplog):
-    forget = Slots.forget_if_unnamed
+    unindex = Slots.unindex_if_unnamed
 
     def after_a_writer(*args):
         put(open_pool(), HASHES)
-        return forget(*args)
+        return unindex(*args)
 
-    monkeypatch.setattr(Slots, "forget_if_unnamed", after_a_writer)
+    monkeypatch.setattr(Slots, "unindex_if_unnamed", after_a_writer)
     assert get(pool, HASHES) == 0
     assert pool.namespace(FACTS).match(HASHES) == 5
     assert not caplog.messages
