@@ -47,7 +47,7 @@ class FaultLog:
         self._warned_at: dict[str, float] = {}
 
     def mute(self, *kinds: str) -> None:
-        """For faults of which another process warns."""
+        """Never warn of these kinds of fault, because another process does."""
         self._warned_at.update(dict.fromkeys(kinds, float("inf")))
 
     def warn(self, kind: str, message: str) -> None:

@@ -48,7 +48,8 @@ class Seed:
 
 def resolve_seed(algorithm: str) -> Seed:
     """Apply vLLM's seed rule. An algorithm that we do not know counts as non-cryptographic."""
-    if (text := os.environ.get("PYTHONHASHSEED")) is not None:
+    text = os.environ.get("PYTHONHASHSEED")
+    if text is not None:
         return Seed(text)
     if algorithm in CRYPTOGRAPHIC:
         return Seed(PUBLIC_SEED)
@@ -98,11 +99,12 @@ def block_hashes(
 
 
 def _plain_integers(token_ids: Iterable[int]) -> tuple[int, ...]:
-    """numpy's and torch's integers pickle differently from Python's, so they would hash differently."""
+    """Convert ids to Python's integers. Those of numpy and torch pickle differently, and so hash differently."""
     try:
         if isinstance(token_ids, bytes | bytearray):
             raise TypeError("these are bytes")
-        return tuple(map(operator.index, token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids))
+        values = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
+        return tuple(map(operator.index, values))
     except TypeError as error:
         raise TypeError(f"token_ids must be one flat sequence of integers from a tokenizer: {error}.") from None
 

@@ -17,7 +17,7 @@ SEED_FACT = "PYTHONHASHSEED"
 MODEL_ID_PREFIX = "model_id "  # Starts the fact "weights" where a user has vouched for them.
 
 Fixes = Mapping[str, str]
-"""For each fact that users can set, what makes two engines agree on it. An engine's record carries its host's."""
+"""The advice that makes two engines agree on each fact that users can set. Each engine records its own."""
 
 _GENERAL_FIX = "start the engines with the same options"
 
@@ -34,12 +34,14 @@ def encode_facts(facts: object) -> bytes:
 
 def namespace_digest(facts: object, part: object = None) -> bytes:
     """Digest a model's facts, and the part of its KV that one rank holds, into 16 bytes."""
-    return part_digest(hashlib.sha256(encode_facts(facts)).digest(), part)
+    model = hashlib.sha256(encode_facts(facts)).digest()
+    return part_digest(model, part)
 
 
 def part_digest(parent: bytes, part: object) -> bytes:
     """Derive a namespace within the same model as `parent`."""
-    return parent[:MODEL_DIGEST_BYTES] + hashlib.sha256(parent + encode_facts(part)).digest()[:8]
+    digest = hashlib.sha256(parent + encode_facts(part)).digest()
+    return parent[:MODEL_DIGEST_BYTES] + digest[:8]
 
 
 class Difference(NamedTuple):
@@ -57,13 +59,17 @@ def differences(ours: Mapping[str, object], theirs: Mapping[str, object], fixes:
     found = []
     for name in dict.fromkeys([*fixes, *ours, *theirs]):
         fix = printable(fixes.get(name, _GENERAL_FIX))
-        if name == "weights" and any(str(each.get(name)).startswith(MODEL_ID_PREFIX) for each in (ours, theirs)):
+        if name == "weights" and (_has_model_id(ours) or _has_model_id(theirs)):
             fix = "if the weights are the same, give every engine the same 'model_id', or none"
         if name == "hash block size" and ours.get("block size") != theirs.get("block size"):
             continue
         for path, mine, other in _differing_leaves(str(name), ours.get(name), theirs.get(name)):
             found.append(Difference(printable(path), _show(mine), _show(other), fix))
     return found
+
+
+def _has_model_id(facts: Mapping[str, object]) -> bool:
+    return str(facts.get("weights")).startswith(MODEL_ID_PREFIX)
 
 
 def _differing_leaves(path: str, ours: object, theirs: object) -> Iterator[tuple[str, object, object]]:

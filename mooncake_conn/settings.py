@@ -30,7 +30,8 @@ _SIZE = re.compile(
 _URL = re.compile(r"(?P<scheme>[a-z][a-z0-9+.-]*)://(?P<host>[^/?]*)(?P<path>[^?]*)\??(?P<query>.*)", re.I | re.A)
 _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<name>[\w.-]*|\*))(?::(?P<port>\d{1,5}))?", re.I | re.A)
 _SECRET_NAME = re.compile(r"(secret|passw|token|key|credential|signature)(?!.*_(file|env|prefix)$)", re.I)
-_TRUE, _FALSE = ("true", "yes", "on", "1", "y", "t"), ("false", "no", "off", "0", "n", "f")
+_TRUE = ("true", "yes", "on", "1", "y", "t")
+_FALSE = ("false", "no", "off", "0", "n", "f")
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class TierUrl:
 
     @property
     def label(self) -> str:
-        """The tier's name in logs and metrics."""
+        """Return the tier's name for logs and metrics."""
         return printable(self.text.partition("?")[0])
 
 
@@ -86,7 +87,8 @@ def parse_size(value: object) -> int | Share:
             raise ValueError("use a share above 0% and up to 100%")
         return Share(float(number) / 100)
     base = 1000 if match["suffix"] == "b" else 1024
-    num_bytes = int(number * base ** ("kmgt".index(match["prefix"]) + 1 if match["prefix"] else 0))
+    power = "kmgt".index(match["prefix"]) + 1 if match["prefix"] else 0
+    num_bytes = int(number * base**power)
     if num_bytes < MIN_CAPACITY_BYTES:
         guess = f"{number * 100:.0f}%" if number < 1 else f"{number}GiB"
         hint = f"; did you mean {guess}?" if number and not match["prefix"] and number <= 4096 else ""
@@ -111,7 +113,8 @@ def _parse_boolean(value: object) -> bool:
 
 
 def _parse_policy(value: object) -> str:
-    word, choices = str(value).strip().lower(), ["warn", "error"]
+    word = str(value).strip().lower()
+    choices = ["warn", "error"]
     if word not in choices:
         raise ValueError(suggest(word, choices))
     return word
@@ -158,12 +161,14 @@ def _parse_group(value: object) -> int:
 
 def _own_group_names() -> list[str]:
     names = {group.gr_gid: group.gr_name for group in grp.getgrall()}
-    return [names.get(group_id, str(group_id)) for group_id in dict.fromkeys([os.getegid(), *os.getgroups()])]
+    own_ids = dict.fromkeys([os.getegid(), *os.getgroups()])
+    return [names.get(group_id, str(group_id)) for group_id in own_ids]
 
 
 def parse_address(text: str, default_port: int) -> Address:
     match = _ADDRESS.fullmatch(text)
-    if not match or not (host := match["ipv6"] or match["name"]) or not 0 < int(match["port"] or 1) < 1 << 16:
+    host = (match["ipv6"] or match["name"]) if match else ""
+    if not match or not host or not 0 < int(match["port"] or 1) <= 65535:
         raise ValueError(f"use a host and a port up to 65535, such as 10.0.0.5:{default_port} or [::1]:{default_port}")
     return Address("0.0.0.0" if host == "*" else host, int(match["port"] or default_port))
 
@@ -180,9 +185,11 @@ def parse_tier(value: object) -> TierUrl:
     text = str(value).strip() if isinstance(value, str | os.PathLike | TierUrl) else ""
     if text.startswith(("/", "~")):
         text = f"file://{os.path.expanduser(text)}"
-    if len(text) > 4096 or not text.isprintable() or not (match := _URL.fullmatch(text)):
+    match = _URL.fullmatch(text) if len(text) <= 4096 and text.isprintable() else None
+    if not match:
         raise ValueError("use URLs such as file:///mnt/kv, s3://bucket/prefix, mooncake://master:50051 or peer://host")
-    scheme, path = match["scheme"].lower(), unquote(match["path"])
+    scheme = match["scheme"].lower()
+    path = unquote(match["path"])
     if scheme == "file" and re.search(r"[,$&;#]|\s/|^/~", match["path"]):
         raise ValueError(
             "give several tiers as a list, options after a ?, and a path with no variables; if the folder's name "
@@ -190,15 +197,23 @@ def parse_tier(value: object) -> TierUrl:
         )
     pairs = [pair.partition("=") for pair in match["query"].split("&") if pair]
     options = {unquote(name).strip().lower(): unquote(option).strip() for name, _, option in pairs}
-    has_login = "@" in (match["host"] if scheme == "file" else text) or re.search("://.*@", " ".join(options.values()))
-    if has_login or any(map(_SECRET_NAME.search, options)):
+    has_login = "@" in (match["host"] if scheme == "file" else text)
+    has_login_in_option = re.search("://.*@", " ".join(options.values()))
+    if has_login or has_login_in_option or any(map(_SECRET_NAME.search, options)):
         raise ValueError("a URL must hold no credentials, since vLLM logs its settings; give them in the environment")
     if len(options) < len(pairs) or not all(options.values()) or "\0" in path:
         raise ValueError("give each option of a URL once, as in file:///mnt/kv?capacity=500GiB&timeout=5")
-    timeout = re.fullmatch(r"(\d*\.?\d+) *(ms|s|)", options.pop("timeout", str(DEFAULT_TIMEOUT_SECONDS)).lower())
-    if not timeout or not 0.01 <= (seconds := float(timeout[1]) / (1000 if timeout[2] == "ms" else 1)) <= 120:
-        raise ValueError("use a timeout between 10ms and 120s")
-    return TierUrl(text, scheme, match["host"], path, options, seconds)
+    timeout = _parse_timeout(options.pop("timeout", str(DEFAULT_TIMEOUT_SECONDS)))
+    return TierUrl(text, scheme, match["host"], path, options, timeout)
+
+
+def _parse_timeout(text: str) -> float:
+    match = re.fullmatch(r"(?P<number>\d*\.?\d+) *(?P<unit>ms|s|)", text.lower())
+    if match:
+        seconds = float(match["number"]) / (1000 if match["unit"] == "ms" else 1)
+        if 0.01 <= seconds <= 120:
+            return seconds
+    raise ValueError("use a timeout between 10ms and 120s")
 
 
 def _parse_tiers(value: object) -> tuple[TierUrl, ...]:
@@ -263,9 +278,11 @@ class Settings:
         return cls(**values)
 
     def command(self, words: str) -> str:
-        """A command for this pool, as it can be pasted from a message."""
+        """Return a command for this pool that a user can paste from a message."""
         given = {"pool": self.pool, "directory": self.directory, "group": self.group}
-        options = [
-            f"--{name} {shlex.quote(str(value))}" for name, value in given.items() if value != getattr(Settings(), name)
-        ]
-        return f"`{' '.join(['mooncake-conn', words, *options])}`"
+        defaults = Settings()
+        parts = ["mooncake-conn", words]
+        for name, value in given.items():
+            if value != getattr(defaults, name):
+                parts.append(f"--{name} {shlex.quote(str(value))}")
+        return f"`{' '.join(parts)}`"

@@ -24,11 +24,12 @@ class UnknownWeightsError(Exception):
 
 
 def find_files(source: Path, patterns: Sequence[str], companions: Sequence[str] = ()) -> list[Path]:
-    """The files of the first pattern that matches any, as loaders choose them, and all companions that exist."""
+    """Return the files of the first pattern that matches any, as a loader does, and their companions."""
     if source.is_file():
         return [source]
     for pattern in patterns:
-        if files := matching_files(source, pattern):
+        files = matching_files(source, pattern)
+        if files:
             return files + [file for each in companions for file in matching_files(source, each)]
     raise UnknownWeightsError(f"{source} has no file like {' or '.join(patterns)}")
 
@@ -37,37 +38,47 @@ def digest_files(files: Sequence[Path], unchanged_since_ns: int | None = None) -
     """Digest the files. Given the time at which their loading began, refuse any that has changed since."""
     try:
         sizes = [file.stat().st_size for file in files]
-        spans = [(file, start) for file, size in zip(files, sizes, strict=True) for start in range(0, size, SPAN_BYTES)]
+        spans: list[tuple[Path, int]] = []
+        for file, size in zip(files, sizes, strict=True):
+            spans += [(file, start) for start in range(0, size, SPAN_BYTES)]
         with ThreadPoolExecutor(min(MAX_THREADS, len(os.sched_getaffinity(0)))) as threads:
             digests = list(threads.map(lambda span: _digest_span(*span), spans))
-        for file in files:
-            if unchanged_since_ns is not None and (changed := _changed_path(file.absolute(), unchanged_since_ns)):
-                raise UnknownWeightsError(f"{changed} changed after loading began")
+        if unchanged_since_ns is not None:
+            for file in files:
+                changed = _changed_path(file.absolute(), unchanged_since_ns)
+                if changed:
+                    raise UnknownWeightsError(f"{changed} changed after loading began")
     except OSError as error:
         raise UnknownWeightsError(f"a file cannot be read ({error})") from None
     return xxhash.xxh3_128_hexdigest(repr(sizes).encode() + b"".join(digests))
 
 
 def matching_files(folder: Path, pattern: str) -> list[Path]:
-    """As in a loader, hidden files do not count."""
+    """Return the files that match a pattern. Like a loader, this skips hidden ones."""
     return [folder / name for name in sorted(glob.glob(pattern, root_dir=folder))]
 
 
 def _digest_span(file: Path, start: int) -> bytes:
-    digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(READ_BYTES))
+    digest = xxhash.xxh3_128()
+    buffer = memoryview(bytearray(READ_BYTES))
     with file.open("rb") as stream:
         stream.seek(start)
         for _ in range(SPAN_BYTES // READ_BYTES):
-            if not (count := stream.readinto(buffer)):
+            count = stream.readinto(buffer)
+            if not count:
                 break
             digest.update(buffer[:count])
     return digest.digest()
 
 
 def _changed_path(file: Path, since_ns: int) -> Path | None:
-    """Judge by ctime, which no program can set, of the file and of all that its path leads through."""
+    """Return the file, or a folder or link on its path, that changed after a time, or else None.
+
+    This goes by ctime, which no program can set.
+    """
     if _is_hub_link(file):
-        # Loading may be what fetched it. The Hub's cache links a file into its commit's folder once it is complete.
+        # The loader may have downloaded the file just now. The Hub's cache makes the link last,
+        # so a file that is no newer than its link is the one that was downloaded.
         if file.stat().st_ctime_ns <= file.lstat().st_ctime_ns:
             return None
     elif file.suffix != ".gguf" and file.parent.stat().st_ctime_ns > since_ns:
@@ -95,6 +106,7 @@ def _is_hub_link(file: Path) -> bool:
 
 
 def _steps(path: Path, num_links: int = 0) -> Iterator[Path]:
+    """Yield every folder and link that a path leads through, and the path itself."""
     for step in (path, *path.parents):
         yield step
         if step.is_symlink() and num_links < MAX_LINKS:

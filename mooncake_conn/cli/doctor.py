@@ -31,11 +31,22 @@ class Party(NamedTuple):
 
     @property
     def is_comparable(self) -> bool:
-        """An engine whose cache is off may know few of its facts, unless its hashes are the cause."""
-        return not self.engines or any(not each["problem"] or each["reproducible"] is False for each in self.engines)
+        """Return whether its facts are complete.
+
+        An engine whose cache is off may know few of them, unless its hashes are the cause.
+        """
+        if not self.engines:
+            return True
+        return any(not engine["problem"] or engine["reproducible"] is False for engine in self.engines)
 
     def __str__(self) -> str:
         return _named(self.engines) if self.engines else f"the blocks of {self.model.name} ({self.model.short_id})"
+
+
+class Comparison(NamedTuple):
+    other: Party
+    is_other_model: bool
+    differences: list[Difference]
 
 
 def doctor(options: Namespace, settings: Settings) -> int:
@@ -59,10 +70,12 @@ def doctor(options: Namespace, settings: Settings) -> int:
 
 
 def _examine(settings: Settings, tiers: Sequence[TierUrl], *, is_named: bool) -> Iterator[Finding]:
-    pools, folder = chosen_pools(settings, is_named=is_named), Directory(settings).path
+    pools = chosen_pools(settings, is_named=is_named)
+    folder = Directory(settings).path
     if tiers and is_named and not pool_exists(settings):
         pools = []  # A tier can be tried before the first engine starts.
-    parties, growth_bytes = [], 0
+    parties = []
+    growth_bytes = 0
     for each in pools:
         try:
             with attached(each) as (store, slots):
@@ -94,9 +107,10 @@ def _examine(settings: Settings, tiers: Sequence[TierUrl], *, is_named: bool) ->
 
 
 def _seniority(party: Party) -> tuple[int, float]:
-    """Others are compared with the largest, then the oldest, group of working engines."""
+    """Return a sort key that puts the party with the most working engines first, and then the oldest."""
     working = [engine for engine in party.engines if not engine["problem"]]
-    return -len(working), -max((engine["uptime_seconds"] for engine in party.engines), default=-1)
+    uptime = max((engine["uptime_seconds"] for engine in party.engines), default=-1)
+    return -len(working), -uptime
 
 
 def _check_engines(party: Party) -> Iterator[Finding]:
@@ -117,31 +131,37 @@ def _check_engines(party: Party) -> Iterator[Finding]:
 
 
 def _compare(party: Party, seniors: Sequence[Party]) -> Iterator[Finding]:
-    """Name all that parts a model from the one most like it."""
+    """Report every difference between a party and the senior that is most like it."""
+    if not seniors:
+        return
+    comparisons = [_comparison(party, other) for other in seniors]
+    nearest = min(comparisons, key=lambda each: (each.is_other_model, len(each.differences)))
+    sides = (str(party), str(nearest.other))
+    if nearest.is_other_model:
+        yield Finding("note", "sharing", "These are different models, so they do not share.", "", sides)
+    else:
+        level: Level = "problem" if party.engines and nearest.other.engines else "note"
+        found = _without_echoes(nearest.differences)
+        yield Finding(level, "sharing", "These do not share.", "", sides, found)
 
-    def apart(other: Party) -> tuple[bool, list[Difference], Party]:
-        found = differences(party.model.facts, other.model.facts, {**other.model.fixes, **party.model.fixes})
-        if party.pool != other.pool:
-            found.insert(0, Difference("pool", party.pool, other.pool, "give the engines the same 'pool'"))
-        weights = party.model.facts.get("weights")
-        has_same_weights = weights is not None and weights == other.model.facts.get("weights")
-        return not (has_same_weights or set(party.model.names) & set(other.model.names)), found, other
 
-    if seniors:
-        is_other_model, found, other = min(map(apart, seniors), key=lambda each: (each[0], len(each[1])))
-        sides = (str(party), str(other))
-        if is_other_model:
-            yield Finding("note", "sharing", "These are different models, so they do not share.", "", sides)
-        else:
-            level: Level = "problem" if party.engines and other.engines else "note"
-            yield Finding(level, "sharing", "These do not share.", "", sides, _without_echoes(found))
+def _comparison(party: Party, other: Party) -> Comparison:
+    fixes = {**other.model.fixes, **party.model.fixes}
+    found = differences(party.model.facts, other.model.facts, fixes)
+    if party.pool != other.pool:
+        found.insert(0, Difference("pool", party.pool, other.pool, "give the engines the same 'pool'"))
+    weights = party.model.facts.get("weights")
+    has_same_weights = weights is not None and weights == other.model.facts.get("weights")
+    shared_names = set(party.model.names) & set(other.model.names)
+    return Comparison(other, is_other_model=not (has_same_weights or shared_names), differences=found)
 
 
 def _without_echoes(found: Sequence[Difference]) -> list[Difference]:
-    """One option, such as the dtype, shows again in each group of layers."""
+    """Drop repeats of one difference: an option such as the dtype shows again in each group of layers."""
     distinct: dict[tuple[str, ...], Difference] = {}
     for each in found:
-        distinct.setdefault((each.fact.rpartition(".")[2].replace("_", " "), each.ours, each.theirs), each)
+        option = each.fact.rpartition(".")[2].replace("_", " ")
+        distinct.setdefault((option, each.ours, each.theirs), each)
     return list(distinct.values())
 
 
@@ -159,9 +179,11 @@ def _check_capacity(settings: Settings, slots: Slots, models: Sequence[Model]) -
 
 
 def _check_owners(directory: Directory) -> Iterator[Finding]:
-    foreign = [
-        name for name in directory.names() if (status := directory.status(name)) and not directory.trusts(status)
-    ]
+    foreign = []
+    for name in directory.names():
+        status = directory.status(name)
+        if status and not directory.trusts(status):
+            foreign.append(name)
     if foreign:
         text = f"Blocks miss for the wrong owner or mode of {counted(len(foreign), 'file')}, such as "
         fix = "Have their owner delete them, or use a private 'directory'."
@@ -169,10 +191,10 @@ def _check_owners(directory: Directory) -> Iterator[Finding]:
 
 
 def _named(engines: Sequence[dict[str, Any]]) -> str:
-    places: dict[str, list[str]] = {}
+    processes: dict[str, list[str]] = {}
     for engine in engines:
-        places.setdefault(engine["model"], []).append(f"pid {engine['pid']} on {engine['host']}")
-    return ", ".join(f"{name} ({', '.join(where)})" for name, where in places.items())
+        processes.setdefault(engine["model"], []).append(f"pid {engine['pid']} on {engine['host']}")
+    return ", ".join(f"{name} ({', '.join(where)})" for name, where in processes.items())
 
 
 def _show(finding: Finding) -> None:
@@ -183,7 +205,8 @@ def _show(finding: Finding) -> None:
         lines.append(f"Fix: {finding.fix}")
     label: str = finding.level
     for line in lines:
-        indent, width = " " * (len(line) - len(line.lstrip(" "))), max(console.width - MARGIN, 20)
+        indent = " " * (len(line) - len(line.lstrip(" ")))
+        width = max(console.width - MARGIN, 20)
         for part in textwrap.wrap(printable(line, MAX_TEXT), width, subsequent_indent=indent, break_on_hyphens=False):
             console.print(Text.assemble((label.ljust(MARGIN), _STYLES[finding.level]), part))
             label = ""

@@ -30,16 +30,20 @@ class Finding(NamedTuple):
 
 
 def check_memory(folder: str, growth_bytes: int) -> Iterator[Finding]:
-    """Whether the pools in a folder can grow by this much."""
-    if (kind := filesystem_of(folder)) not in ("tmpfs", "ramfs", None):
+    """Report whether the pools in a folder can grow by this much."""
+    kind = filesystem_of(folder)
+    if kind not in ("tmpfs", "ramfs", None):
         text = f"{folder} is on {kind}, so blocks are written to disk too."
         yield Finding("problem", "tmpfs", text, "Use a 'directory' on a tmpfs.")
     machine, *cgroups = memory_limits()
-    for check, limit in (("tmpfs", tmpfs_limit(folder)), ("memory", machine), *(("cgroup", each) for each in cgroups)):
+    limits = [("tmpfs", tmpfs_limit(folder)), ("memory", machine)]
+    limits += [("cgroup", cgroup) for cgroup in cgroups]
+    for check, limit in limits:
         if limit is None:
             continue
         text = f"{str(limit)[0].upper()}{str(limit)[1:]}"
-        if growth_bytes > (room := max(limit.room_bytes, 0)):
+        room = max(limit.room_bytes, 0)
+        if growth_bytes > room:
             text += f", so caching stops {format_size(growth_bytes - room)} short of the capacity."
             yield Finding("problem", check, text, limit.fix)
         elif check == "tmpfs" and limit.total_bytes < SMALL_TMPFS_BYTES:
@@ -82,9 +86,12 @@ def check_remove_ipc(folder: str, user_id: int, root: Path = Path("/")) -> Findi
 
 
 def _removes_ipc(root: Path) -> bool:
-    """systemd reads the first main file, then the drop-ins by name. Of equal names the first folder's holds."""
+    """Return logind's RemoveIPC setting."""
+    # systemd reads the first main file that exists, and then the drop-ins in the order of their names.
+    # Of drop-ins with the same name, it takes the one in the earliest folder.
     folders = [root / prefix / "systemd" for prefix in ("etc", "run", "usr/local/lib", "usr/lib")]
-    main = [path for folder in folders if (path := folder / "logind.conf").exists()][:1]
+    main_files = [folder / "logind.conf" for folder in folders]
+    main = [path for path in main_files if path.exists()][:1]
     drop_ins = {path.name: path for folder in reversed(folders) for path in folder.glob("logind.conf.d/*.conf")}
     config = configparser.ConfigParser(strict=False, interpolation=None, allow_no_value=True)
     try:

@@ -20,7 +20,8 @@ from ..pool.table import Keys, hash_keys
 from ..settings import format_size
 from .output import CommandError
 
-MAX_TOKENS_BYTES, MAX_TRACE_BYTES = 16 << 20, 256 << 20
+MAX_TOKENS_BYTES = 16 << 20
+MAX_TRACE_BYTES = 256 << 20
 TOKEN_FIELDS = ("prompt_token_ids", "token_ids", "input_ids", "tokens", "prompt")
 MAX_NESTING = 16
 # What the hash ids of kv-cache-tester hold for: one agent, one conversation, or all conversations.
@@ -36,7 +37,12 @@ _BRACKETED = re.compile(r"\s*(?:\w*\()?(\[+|\()(?P<body>[^][(){}]*)(\]+|\))(?:,[
 
 
 class LineError(Exception):
-    """The arguments are a line's number and what is wrong there."""
+    """Something is wrong on one line of the input."""
+
+    def __init__(self, line: int, reason: str) -> None:
+        super().__init__(line, reason)
+        self.line = line
+        self.reason = reason
 
 
 class Trace(NamedTuple):
@@ -58,18 +64,26 @@ def read_prompts(words: Sequence[str]) -> list[list[int]]:
     is_typed = source != "-" and not os.path.exists(source) and (len(words) > 1 or _TYPED.fullmatch(source))
     with _naming_lines("the arguments" if is_typed else source):
         text = source if is_typed else _read(source, MAX_TOKENS_BYTES)
-        bare = _REMARK.sub("", text)
-        if bracketed := _BRACKETED.fullmatch(bare):  # One flat list, as JSON, Python, numpy or torch prints it.
-            prompts = [_numbers(bare[: bracketed.start("body")].count("\n") * "\n" + bracketed["body"], wrapped=True)]
-        elif bare.lstrip().startswith(("[", "{")):
-            prompts = [prompt for line, value in _json_values(bare) for prompt in _prompts_in(value, line)]
-        elif (column := _csv_column(text)) is not None:  # Here a line that starts with # may be a token's row.
-            prompts = [column]
-        else:
-            prompts = [_numbers(bare, wrapped=False)]
+        prompts = _parse_prompts(text)
         if not any(prompts):
             raise LineError(1, "there are no token ids.")
         return prompts
+
+
+def _parse_prompts(text: str) -> list[list[int]]:
+    bare = _REMARK.sub("", text)
+    bracketed = _BRACKETED.fullmatch(bare)
+    if bracketed:  # This is one flat list, as JSON, Python, numpy or torch prints it.
+        # Blank lines stand for what precedes the list, so that errors name the right line.
+        padding = "\n" * bare[: bracketed.start("body")].count("\n")
+        return [_numbers(padding + bracketed["body"], wrapped=True)]
+    if bare.lstrip().startswith(("[", "{")):
+        return [prompt for line, value in _json_values(bare) for prompt in _prompts_in(value, line)]
+    # A CSV keeps its remarks, since a line that starts with # may be a token's row.
+    column = _csv_column(text)
+    if column is not None:
+        return [column]
+    return [_numbers(bare, wrapped=False)]
 
 
 def read_trace(path: str, block_size: int) -> Trace:
@@ -96,9 +110,13 @@ def read_trace(path: str, block_size: int) -> Trace:
 
 
 def chain_hashes(ids: Sequence[str]) -> list[bytes]:
-    """As in an engine, a block stands for its whole prefix."""
+    """Hash each id together with all before it, as an engine does."""
+    hashes = []
     parent = b""
-    return [parent := xxhash.xxh3_128_digest(parent + each.encode(errors="surrogatepass")) for each in ids]
+    for block_id in ids:
+        parent = xxhash.xxh3_128_digest(parent + block_id.encode(errors="surrogatepass"))
+        hashes.append(parent)
+    return hashes
 
 
 @contextlib.contextmanager
@@ -106,7 +124,7 @@ def _naming_lines(path: str) -> Iterator[None]:
     try:
         yield
     except LineError as error:
-        raise CommandError(f"{_name_of(path)}, line {error.args[0]}: {error.args[1]}") from None
+        raise CommandError(f"{_name_of(path)}, line {error.line}: {error.reason}") from None
 
 
 def _name_of(path: str) -> str:
@@ -118,8 +136,12 @@ def _read(path: str, limit: int) -> str:
     with open(0 if path == "-" else os.path.expanduser(path), "rb") as file:
         if file.isatty():
             print("Reading from the terminal. End with Ctrl-D.", file=sys.stderr)
-        if os.fstat(file.fileno()).st_size > limit or len(data := file.read(limit + 1)) > limit:
-            raise CommandError(f"{name} is larger than the limit of {format_size(limit)}. Use a part of it.")
+        too_large = f"{name} is larger than the limit of {format_size(limit)}. Use a part of it."
+        if os.fstat(file.fileno()).st_size > limit:
+            raise CommandError(too_large)
+        data = file.read(limit + 1)  # A pipe has no size to check beforehand.
+        if len(data) > limit:
+            raise CommandError(too_large)
     # Only ASCII matters to us, so a byte of another encoding in an extra field does no harm.
     text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors="replace").read()
     if "\0" in text:
@@ -133,11 +155,18 @@ def _read(path: str, limit: int) -> str:
 
 def _json_values(text: str, *, unpack: bool = False) -> Iterator[tuple[int, Any]]:
     """Yield each value of JSON or JSON Lines with its line. `unpack` yields the items of an outer array instead."""
-    decoder, line, start, end = json.JSONDecoder(), 1, 0, 0
+    decoder = json.JSONDecoder()
+    line = 1
+    start = 0
+    end = 0
     # Files that were joined with `cat` keep their byte-order marks.
     gap = re.compile(r"[\s\ufeff,[\]]*" if unpack else r"[\s\ufeff]*")
-    while (position := gap.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        line, start = line + text.count("\n", start, position), position
+    while True:
+        position = gap.match(text, end).end()  # type: ignore[union-attr]
+        if position >= len(text):
+            break
+        line += text.count("\n", start, position)
+        start = position
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
@@ -153,10 +182,11 @@ def _json_values(text: str, *, unpack: bool = False) -> Iterator[tuple[int, Any]
 def _prompts_in(value: object, line: int, depth: int = 0) -> list[list[int]]:
     if isinstance(value, dict) and depth < 4:
         found = {name: value[name] for name in TOKEN_FIELDS if _holds_ids(value.get(name))}
-        if any(ids != next(iter(found.values())) for ids in found.values()):
+        lists = list(found.values())
+        if any(ids != lists[0] for ids in lists):
             raise LineError(line, f"{' and '.join(found)} hold different tokens. Keep only the prompt's.")
-        if found:
-            return _prompts_in(found.popitem()[1], line, depth + 1)
+        if lists:
+            return _prompts_in(lists[-1], line, depth + 1)
     elif isinstance(value, list):
         if value and all(isinstance(item, list | dict) for item in value) and depth < 4:
             return [prompt for item in value for prompt in _prompts_in(item, line, depth + 1)]
@@ -165,7 +195,7 @@ def _prompts_in(value: object, line: int, depth: int = 0) -> list[list[int]]:
 
 
 def _holds_ids(value: object) -> bool:
-    """Tokenizers also save the pieces of text as `tokens`."""
+    """Return whether a value is a list of ids, and not the pieces of text that tokenizers save as `tokens`."""
     return isinstance(value, list) and all(item.isdecimal() for item in value if isinstance(item, str))
 
 
@@ -195,7 +225,8 @@ def _csv_column(text: str) -> list[int] | None:
         # A column of row numbers is often headed #.
         if not line.strip(" \t,;\n") or (is_remark and not line.startswith(("#,", "#;", "#\t"))):
             continue
-        if columns := _columns(line, number):
+        columns = _columns(line, number)
+        if columns:
             return list(_csv_ids(lines, columns))
         if line.lstrip(' "')[:1].isalpha():
             cause = f"{printable(repr(line.strip()), 40)} has neither token ids nor a heading such as token_id"
@@ -208,7 +239,8 @@ def _csv_column(text: str) -> list[int] | None:
 def _columns(headings: str, number: int) -> Columns | None:
     for delimiter in ",;\t":
         cells = _cells([headings[:1000]], delimiter, number)
-        names = [re.sub("[ -]", "_", cell.lower()).removesuffix("s") + "s" for cell in map(str.strip, cells)]
+        words = [re.sub("[ -]", "_", cell.strip().lower()) for cell in cells]
+        names = [word.removesuffix("s") + "s" for word in words]  # The singular counts too.
         found = [index for index, name in enumerate(names) if name.endswith("_ids") and name in TOKEN_FIELDS]
         found = found or [index for index, name in enumerate(names) if name == "tokens"]
         if len(found) > 1:
@@ -222,8 +254,9 @@ def _csv_ids(lines: Iterator[tuple[int, str]], columns: Columns) -> Iterator[int
     for number, line in lines:
         if _is_comment(line, number, columns):
             continue
-        # The csv module takes further lines only while a quoted cell goes on, as that of a line break does.
-        cells = _cells(itertools.chain([line], (later for _, later in lines)), columns.delimiter, number)
+        # The csv module takes further lines only while a quoted cell is open, as for a newline token.
+        later_lines = (later for _, later in lines)
+        cells = _cells(itertools.chain([line], later_lines), columns.delimiter, number)
         if any("\n" in cell and columns.delimiter in cell and re.search(r"\d", cell) for cell in cells):
             raise LineError(number, 'a quote opens here and takes in other rows. Write the token " as """".')
         if not "".join(cells).strip():
@@ -258,8 +291,11 @@ def _cells(lines: Iterable[str], delimiter: str, number: int) -> list[str]:
 def _whole_number(value: object, line: int, what: str) -> int:
     if type(value) is int and value >= 0:
         return value
-    if _WHOLE.fullmatch(text := str(value).strip()) and (number := Decimal(text)) == int(number):
-        return int(number)
+    text = str(value).strip()
+    if _WHOLE.fullmatch(text):
+        number = Decimal(text)
+        if number == int(number):
+            return int(number)
     raise LineError(line, f"{printable(repr(value), 40)} is not {what}. Use whole numbers from 0, with no separators.")
 
 
@@ -274,28 +310,29 @@ def _conversation(conversation: dict[str, Any], block_size: int, name: str, line
         raise LineError(line, f"{printable(repr(scope), 40)} is not a hash_id_scope. Use one of {', '.join(SCOPES)}.")
     if not block_size:
         raise LineError(line, "the block_size is 0. Give the tokens of one hash id.")
-    for place, request in _nested_requests(conversation, (), line):
+    for path, request in _nested_requests(conversation, (), line):
         try:
             ids = _full_blocks(request, block_size, line, is_nested=True)
         except LineError as error:  # A whole conversation is often on one line.
-            raise LineError(line, f"in request {'.'.join(map(str, place))}, {error.args[1]}") from None
-        owner = {"per_context": f"{name} {place[:-1]} ", "local": f"{name} ", "global": ""}[scope]
+            raise LineError(line, f"in request {'.'.join(map(str, path))}, {error.reason}") from None
+        owner = {"per_context": f"{name} {path[:-1]} ", "local": f"{name} ", "global": ""}[scope]
         yield [owner + each for each in ids]
 
 
-def _nested_requests(agent: dict[str, Any], place: tuple[int, ...], line: int) -> Iterator[tuple[tuple[int, ...], Any]]:
+def _nested_requests(agent: dict[str, Any], path: tuple[int, ...], line: int) -> Iterator[tuple[tuple[int, ...], Any]]:
     """Yield each request with its position at each level. Those of a subagent come where it was started."""
-    if len(place) > MAX_NESTING:
+    if len(path) > MAX_NESTING:
         raise LineError(line, f"subagents are nested more than {MAX_NESTING} deep.")
     for position, entry in enumerate(agent["requests"], 1):
         if _holds_requests(entry):
-            yield from _nested_requests(entry, (*place, position), line)
+            yield from _nested_requests(entry, (*path, position), line)
         else:
-            yield (*place, position), entry
+            yield (*path, position), entry
 
 
 def _full_blocks(request: object, block_size: int, line: int, *, is_nested: bool = False) -> list[str]:
-    if not isinstance(request, dict) or not isinstance(ids := request.get("hash_ids"), list):
+    ids = request.get("hash_ids") if isinstance(request, dict) else None
+    if not isinstance(request, dict) or not isinstance(ids, list):
         raise LineError(line, 'expected a request such as {"input_length": 1100, "hash_ids": [0, 1, 2]}.')
     if len(ids) > MAX_CHAIN_BLOCKS:
         raise LineError(line, f"a request has {len(ids):,} blocks, and the limit is {MAX_CHAIN_BLOCKS:,}.")
@@ -304,8 +341,10 @@ def _full_blocks(request: object, block_size: int, line: int, *, is_nested: bool
     if request.get(field) is None:
         return names
     length = _whole_number(request[field], line, f"a length for {field!r}")
-    if not length // block_size <= len(ids) <= -(-length // block_size):
+    num_full = length // block_size
+    num_started = (length + block_size - 1) // block_size
+    if not num_full <= len(ids) <= num_started:
         cause = f"{len(ids)} hash_ids do not make a length of {length} in blocks of {block_size} tokens"
         fix = "Correct the conversation's block_size." if is_nested else "Give the trace's --block-size."
         raise LineError(line, f"{cause}. {fix}")
-    return names[: length // block_size]  # The pool stores no partial block.
+    return names[:num_full]  # The pool stores no partial block.

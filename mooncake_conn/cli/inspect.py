@@ -28,7 +28,8 @@ def pool_exists(settings: Settings) -> bool:
 
 
 def explain_no_pool(settings: Settings) -> str:
-    folder, pools = settings.directory or SHM_PATH, list_pools(settings.directory)
+    folder = settings.directory or SHM_PATH
+    pools = list_pools(settings.directory)
     if not os.path.isdir(folder):
         return f"There is no folder {folder}. Give --directory as the engines' 'directory'."
     if pools:
@@ -47,8 +48,10 @@ def require_pool(settings: Settings) -> None:
 
 
 def chosen_pools(settings: Settings, *, is_named: bool) -> list[Settings]:
-    """The pool that --pool names, or else all in the folder."""
-    return [settings] if is_named else [replace(settings, pool=name) for name in list_pools(settings.directory)]
+    """Return the pool that --pool names, or else all in the folder."""
+    if is_named:
+        return [settings]
+    return [replace(settings, pool=name) for name in list_pools(settings.directory)]
 
 
 @contextlib.contextmanager
@@ -90,7 +93,8 @@ class Model:
 
     @property
     def names(self) -> list[str]:
-        served = [name for record in self.records if (name := typed(record.engine, "model", str))]
+        recorded = [typed(record.engine, "model", str) for record in self.records]
+        served = [name for name in recorded if name]
         described = printable(self.records[0].facts, 60) if self.records else "unknown"
         return list(dict.fromkeys(served)) or [typed(self.facts, "model", str) or described]
 
@@ -104,13 +108,13 @@ class Model:
 
     @property
     def engines(self) -> list[dict[str, Any]]:
-        """The live ones, oldest first."""
+        """Return the live engines, oldest first."""
         engines = [_describe_engine(record) for record in self.records if record.is_live]
         return sorted(engines, key=lambda engine: -engine["uptime_seconds"])
 
 
 def read_models(slots: Slots) -> list[Model]:
-    """The models that have blocks or a live engine, largest first."""
+    """Return the models that have blocks or a live engine, largest first."""
     rows = slots.table.rows
     is_block = rows.blocks()
     ids, which, counts = np.unique(rows.model[is_block], return_inverse=True, return_counts=True)

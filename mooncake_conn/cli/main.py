@@ -15,7 +15,7 @@ from ..errors import PoolError, SettingError, printable
 from ..hashing import ALGORITHMS
 from ..settings import Settings
 
-_PLACE = {
+_POOL_OPTIONS = {
     "pool": ("NAME", "the engines' 'pool' (default: this user's; status and doctor look at all)"),
     "directory": ("PATH", "the engines' 'directory' (default: /dev/shm)"),
     "group": ("GROUP", "the engines' 'group', for a pool that several users share"),
@@ -29,7 +29,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="mooncake-conn: %(message)s")
     parser = _parser()
     arguments = _regrouped(sys.argv[1:] if arguments is None else arguments)
-    options = parser.parse_args(arguments, argparse.Namespace(**dict.fromkeys(_PLACE), json=False, version=False))
+    defaults = argparse.Namespace(**dict.fromkeys(_POOL_OPTIONS), json=False, version=False)
+    options = parser.parse_args(arguments, defaults)
     if options.version:
         from importlib.metadata import version
 
@@ -42,8 +43,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from .output import CommandError, warn
 
     try:
-        settings = Settings.parse({name: getattr(options, name) for name in _PLACE})
-        return int(pkgutil.resolve_name(f"{__package__}.{options.run}")(options, settings))
+        settings = Settings.parse({name: getattr(options, name) for name in _POOL_OPTIONS})
+        run = pkgutil.resolve_name(f"{__package__}.{options.run}")
+        return int(run(options, settings))
     except (CommandError, SettingError, PoolError) as error:
         warn(str(error))
     except OSError as error:
@@ -62,32 +64,36 @@ def _regrouped(arguments: Sequence[str]) -> list[str]:
             is_list = "replay" in words and word in ("--capacity", "--blocks", "--bytes-per-token")
             words.append(word)
         elif is_list and re.fullmatch(r"[kmgt]i?b?,?", word.lower()) and words[-1][-1].isdigit():
-            words[-1] += word.rstrip(",")
+            words[-1] += word.rstrip(",")  # A unit belongs to the number before it.
         elif is_list and (word == "-" or os.path.isfile(word)):
-            words.insert(words.index("replay") + 1, word)
+            words.insert(words.index("replay") + 1, word)  # This is the trace.
+        elif is_list:
+            words += filter(None, re.split(r"(?<=[A-Za-z]),", word))
         else:
-            words += filter(None, re.split(r"(?<=[A-Za-z]),", word)) if is_list else [word]
+            words.append(word)
     return words
 
 
 def _parser() -> argparse.ArgumentParser:
-    # Without defaults, so that these work before the command's name as well as after it.
-    report, place = (argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS) for _ in range(2))
+    # These have no defaults, so that they work before the command's name as well as after it.
+    report = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
+    pool_options = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
     report.add_argument("--json", action="store_true", help="print one line of JSON")
-    for name, (metavar, text) in _PLACE.items():
-        place.add_argument(f"--{name}", metavar=metavar, help=text)
+    for name, (metavar, text) in _POOL_OPTIONS.items():
+        pool_options.add_argument(f"--{name}", metavar=metavar, help=text)
     parser = argparse.ArgumentParser(
         prog="mooncake-conn",
         description="Inspect, repair and size the KV cache that vLLM engines share on this host.",
         epilog="No hits? Run `mooncake-conn doctor` while the engines are up.",
-        parents=[place, report],
+        parents=[pool_options, report],
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="store_true", help="print the version")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
 
     def command(name: str, run: str, text: str, *, uses_pool: bool = True) -> argparse.ArgumentParser:
-        parents, description = [place, report] if uses_pool else [report], f"{text[0].upper()}{text[1:]}."
+        parents = [pool_options, report] if uses_pool else [report]
+        description = f"{text[0].upper()}{text[1:]}."
         added = commands.add_parser(name, help=text, description=description, parents=parents, allow_abbrev=False)
         added.set_defaults(run=run)
         return added
@@ -136,7 +142,11 @@ def _keyword(text: str) -> str:
 def _count(text: str) -> int:
     # 3,000 is a number, but 100,200 may be a list.
     match = re.fullmatch(r"(\d{1,12}|\d{1,3}(?:,000|_\d{3}){1,3}|\d\d?,\d{3})(k?)", text.strip().lower())
-    if not match or not (number := int(match[1].replace(",", "")) * (1000 if match[2] else 1)):
+    number = 0
+    if match:
+        digits, thousands = match.groups()
+        number = int(digits.replace(",", "")) * (1000 if thousands else 1)
+    if not number:
         raise argparse.ArgumentTypeError(f"{printable(text)} is not one whole number above 0; use spaces in a list")
     return number
 
@@ -149,10 +159,13 @@ def _seconds(text: str) -> float:
 
 
 def _bytes(text: str) -> int:
-    """A size in the units of `capacity`, but without its minimum: a token's KV can be smaller than any pool."""
+    """Read a size in the units of `capacity`, but with no minimum, since a token's KV can be tiny."""
     match = re.fullmatch(r"(\d{1,15}(?:,\d{3}){0,4}(?:\.\d*)?|\.\d+) *(?:([kmgt])(i?b?)|b)?", text.strip().lower())
     if match:
-        unit = (1000 if match[3] == "b" else 1024) ** " kmgt".index(match[2] or " ")
-        if num_bytes := int(float(match[1].replace(",", "")) * unit):
+        number, prefix, suffix = match.groups()
+        base = 1000 if suffix == "b" else 1024
+        power = "kmgt".index(prefix) + 1 if prefix else 0
+        num_bytes = int(float(number.replace(",", "")) * base**power)
+        if num_bytes:
             return num_bytes
     raise argparse.ArgumentTypeError(f"{printable(text)} is not a size such as 128KiB or 8GiB")

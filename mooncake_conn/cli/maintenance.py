@@ -35,20 +35,23 @@ def check(options: Namespace, settings: Settings) -> int:
         found = Report(problems=[Problem("damaged table", name, is_fixed=options.fix)])
 
     problems = [{"kind": each.kind, "file": each.name, "fixed": each.is_fixed} for each in found.problems]
-    report = {name.removeprefix("num_"): value for name, value in asdict(found).items()} | {"problems": problems}
-    shown = found.problems[:MAX_SHOWN_PROBLEMS]
+    report = {name.removeprefix("num_"): value for name, value in asdict(found).items()}
+    report["problems"] = problems
     left = Counter(each.kind for each in found.problems if not each.is_fixed)
-    conclude(
-        options.json,
-        {"pool": settings.pool} | report,
-        *(f"{each.kind}{' (fixed)' * each.is_fixed}: {each.name}" for each in shown),
-        f"--json lists {len(problems) - len(shown):,} more." * (len(problems) > len(shown)),
-        rebuilt
-        or f"Pool {settings.pool} has {counted(found.num_blocks, 'intact block')}, {format_size(found.num_bytes)}.",
-        f"Skipped {counted(found.num_busy, 'file')} in use by a writer." * bool(found.num_busy),
-        _verdict(len(problems), left, options.fix),
-    )
-    return int(bool(left))
+
+    lines = []
+    for problem in found.problems[:MAX_SHOWN_PROBLEMS]:
+        mark = " (fixed)" if problem.is_fixed else ""
+        lines.append(f"{problem.kind}{mark}: {problem.name}")
+    if len(problems) > MAX_SHOWN_PROBLEMS:
+        lines.append(f"--json lists {len(problems) - MAX_SHOWN_PROBLEMS:,} more.")
+    intact = counted(found.num_blocks, "intact block")
+    lines.append(rebuilt or f"Pool {settings.pool} has {intact}, {format_size(found.num_bytes)}.")
+    if found.num_busy:
+        lines.append(f"Skipped {counted(found.num_busy, 'file')} in use by a writer.")
+    lines.append(_verdict(len(problems), left, options.fix))
+    conclude(options.json, {"pool": settings.pool} | report, *lines)
+    return 1 if left else 0
 
 
 def _verdict(num_problems: int, left: Counter[str], has_tried: bool) -> str:
@@ -65,7 +68,8 @@ def _verdict(num_problems: int, left: Counter[str], has_tried: bool) -> str:
 
 def _rebuild(settings: Settings) -> str:
     """Replace the table. Engines adopt the new one's capacity, so keep the old one's if it can still be read."""
-    directory, capacity = Directory(settings), None
+    directory = Directory(settings)
+    capacity = None
     with contextlib.suppress(FileNotFoundError), directory.open(TABLE_NAME) as file:
         stored = int.from_bytes(os.pread(file.fd, 8, Field.CAPACITY * 8), "little")
         capacity = stored if MIN_CAPACITY_BYTES <= stored <= MAX_CAPACITY_BYTES else None
@@ -76,7 +80,11 @@ def _rebuild(settings: Settings) -> str:
 
 
 def clear(options: Namespace, settings: Settings) -> int:
-    pool, model, num_blocks, num_bytes, notes = f"pool {settings.pool}", None, 0, 0, []
+    pool = f"pool {settings.pool}"
+    model = None
+    num_blocks = 0
+    num_bytes = 0
+    notes = []
     urls = given_tiers(options.tier)
     report: dict[str, object] = {
         "pool": settings.pool,
@@ -85,20 +93,26 @@ def clear(options: Namespace, settings: Settings) -> int:
         "blocks": 0,
         "returned_bytes": 0,
     }
-    if urls and not pool_exists(settings) and options.model is None and not options.tiers:  # As after a reboot.
-        if urls := announce_clearing(urls, None):
+    # After a reboot the pool is gone, but its tiers can still be cleared.
+    if urls and not pool_exists(settings) and options.model is None and not options.tiers:
+        urls = announce_clearing(urls, None)
+        if urls:
             _confirm(options, f"Clear {counted(len(urls), 'tier')}?")
         return _end_clearing(options, settings, urls, None, report, f"There is no {pool} to clear.")
     try:
         with attached(settings) as (_, slots):
             models = read_models(slots)
             if options.model is not None:
-                models = [model := _choose(models, options.model)]
+                model = _choose(models, options.model)
+                models = [model]
                 pool = f"{model.name} ({model.short_id}) in {pool}"
-            num_blocks, size = sum(each.num_blocks for each in models), sum(each.num_bytes for each in models)
+            num_blocks = sum(each.num_blocks for each in models)
+            size = sum(each.num_bytes for each in models)
             verb = "Remove" if options.remove else "Clear"
-            if options.tiers and not (urls := urls + recorded_tiers(r for each in models for r in each.records)):
-                raise CommandError(f"No engine has recorded a tier for {pool}. Name one with --tier URL.")
+            if options.tiers:
+                urls = urls + recorded_tiers(record for each in models for record in each.records)
+                if not urls:
+                    raise CommandError(f"No engine has recorded a tier for {pool}. Name one with --tier URL.")
             urls = announce_clearing(urls, model)
             question = f"{verb} {pool}, with {counted(num_blocks, 'block')} ({format_size(size)})"
             _confirm(options, f"{question}, and clear {counted(len(urls), 'tier')}?" if urls else f"{question}?")
@@ -108,7 +122,8 @@ def clear(options: Namespace, settings: Settings) -> int:
             num_bytes = maintenance.clear(slots, model.digest if model else None)
         if num_bytes < size and not options.remove:
             notes.append("Blocks that were being read now miss too, and their memory goes to later writes.")
-        if options.remove and (num_engines := sum(len(each.engines) for each in models)):
+        num_engines = sum(len(each.engines) for each in models)
+        if options.remove and num_engines:
             notes.append(f"It had {counted(num_engines, 'live engine')}, whose next request creates it again.")
     except DamagedTableError:
         if not options.remove or options.tiers or options.tier:
@@ -162,18 +177,29 @@ def _confirm(options: Namespace, question: str) -> None:
 def resize(options: Namespace, settings: Settings) -> int:
     size = Settings.parse({"capacity": " ".join(options.size)}).capacity
     with attached(settings) as (store, slots):
-        table, folder = slots.table, store.directory.path
-        before, num_blocks = table.capacity, int(table.rows.blocks().sum())
-        maintenance.resize(slots, capacity := resolve_capacity(size, folder))
-        used, num_evicted = table.used_bytes, max(0, num_blocks - int(table.rows.blocks().sum()))
-    if capacity > (reach := used + max(0, (limit := tightest_limit(folder)).room_bytes)):
+        table = slots.table
+        folder = store.directory.path
+        before = table.capacity
+        num_blocks = int(table.rows.blocks().sum())
+        capacity = resolve_capacity(size, folder)
+        maintenance.resize(slots, capacity)
+        used = table.used_bytes
+        num_evicted = max(0, num_blocks - int(table.rows.blocks().sum()))
+    limit = tightest_limit(folder)
+    reach = used + max(0, limit.room_bytes)
+    if capacity > reach:
         warn(f"The pool will stop growing at {format_size(reach)}, since {limit}. {limit.fix}")
-    report = {"pool": settings.pool, "old_capacity_bytes": before, "capacity_bytes": capacity}
-    conclude(
-        options.json,
-        report | {"used_bytes": used, "evicted_blocks": num_evicted},
-        f"Resized pool {settings.pool} from {format_size(before)} to {format_size(capacity)}.",
-        f"Evicted {counted(num_evicted, 'block')}." * bool(num_evicted),
-        f"It still uses {format_size(used)}: blocks that are being read go at a later write." * (used > capacity),
-    )
+    report = {
+        "pool": settings.pool,
+        "old_capacity_bytes": before,
+        "capacity_bytes": capacity,
+        "used_bytes": used,
+        "evicted_blocks": num_evicted,
+    }
+    lines = [f"Resized pool {settings.pool} from {format_size(before)} to {format_size(capacity)}."]
+    if num_evicted:
+        lines.append(f"Evicted {counted(num_evicted, 'block')}.")
+    if used > capacity:
+        lines.append(f"It still uses {format_size(used)}: blocks that are being read go at a later write.")
+    conclude(options.json, report, *lines)
     return 0

@@ -39,10 +39,11 @@ def conclude(as_json: bool, report: object, *lines: str) -> None:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    """A heading that starts with > has its column aligned right. Long cells fold: a cut name cannot be copied."""
+    """Return a table whose long cells fold, so that names can be copied. A leading > aligns a column right."""
     result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading in headings:
-        result.add_column(heading.lstrip(">"), justify="right" if heading[0] == ">" else "left", overflow="fold")
+        name = heading.lstrip(">")
+        result.add_column(name, justify="right" if heading[0] == ">" else "left", overflow="fold")
     for row in rows:
         result.add_row(*(printable(cell, MAX_TEXT) for cell in row))
     return result

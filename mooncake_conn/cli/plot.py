@@ -10,7 +10,8 @@ from ..settings import format_size
 
 
 def draw(report: dict[str, Any], path: Path) -> None:
-    points, best = report["capacities"], report["best_hit_rate"]
+    points = report["capacities"]
+    best = report["best_hit_rate"]
     unit = "bytes" if points[0]["bytes"] else "tokens"
     sizes = [point[unit] for point in points]
     figure = Figure(figsize=(8, 4.5), dpi=150, layout="constrained")

@@ -29,14 +29,16 @@ def hash_prompts(options: Namespace, settings: Settings) -> int:
         with warnings.catch_warnings(action="ignore"):
             return [block_hashes(ids, block_size, algorithm, options.salt, options.lora) for ids in prompts]
 
-    if not (is_reproducible := resolve_seed(options.algorithm).is_reproducible):
+    is_reproducible = resolve_seed(options.algorithm).is_reproducible
+    if not is_reproducible:
         fix = "No engine computes these. Use sha256, or give the engines and this command the same PYTHONHASHSEED."
         warn(f"{explain_unreproducible(options.algorithm)} {fix}")
     listed: list[dict[str, Any]] = [
         {"tokens": len(ids), "hashes": [each.hex() for each in chain], "cached": []}
         for ids, chain in zip(prompts, chains(options.block_size, options.algorithm), strict=True)
     ]
-    if has_pool := bool(options.pool) or pool_exists(settings):
+    has_pool = bool(options.pool) or pool_exists(settings)
+    if has_pool:
         with attached(settings) as (store, slots):
             for model in read_models(slots):
                 for prompt, found in zip(listed, _look_up(store, model, chains, options), strict=True):
@@ -46,7 +48,8 @@ def hash_prompts(options: Namespace, settings: Settings) -> int:
         conclude(True, report | {"pool": settings.pool if has_pool else None, "prompts": listed})
         return 0
     for index, prompt in enumerate(listed):
-        print("\n" * bool(index), end="")
+        if index:
+            print()
         _show(prompt, options)
     if not listed[0]["cached"]:
         print()
@@ -55,11 +58,12 @@ def hash_prompts(options: Namespace, settings: Settings) -> int:
 
 
 def _look_up(store: Store, model: Model, chains: Chains, options: Namespace) -> Iterator[dict[str, Any]]:
-    """Yield how far each prompt is cached, hashed as this model's engines do. None tokens means that we cannot tell."""
+    """Yield how far each prompt is cached, hashed as this model's engines do. `tokens` is None if unknown."""
     engine = model.records[0].engine if model.records else {}
     algorithm = typed(model.facts, ALGORITHM_FACT, str) or options.algorithm
     block_size = max(typed(engine, "hash_block_size", int) or options.block_size, 1)
-    seed, note = typed(model.facts, SEED_FACT, str), None
+    seed = typed(model.facts, SEED_FACT, str)
+    note = None
     if engine.get("problem") and not model.num_blocks:
         note = "its cache is off: see doctor"
     elif engine and options.lora:
@@ -78,7 +82,7 @@ def _look_up(store: Store, model: Model, chains: Chains, options: Namespace) -> 
 
 
 def _cached_hashes(store: Store, record: Record, keys: Keys) -> int:
-    """The length of the hit that this record's engine could have."""
+    """Return the length of the hit that this record's engine could have."""
     groups = []
     layouts = []
     for described in typed(record.engine, "groups", list) or [{"stride": 1, "namespaces": [record.namespace]}]:
@@ -92,14 +96,17 @@ def _cached_hashes(store: Store, record: Record, keys: Keys) -> int:
 
 
 def _show(prompt: dict[str, Any], options: Namespace) -> None:
-    size, hashes = options.block_size, prompt["hashes"]
-    rest = f", and {left} left over" if (left := prompt["tokens"] % size) else ""
+    size = options.block_size
+    hashes = prompt["hashes"]
+    left = prompt["tokens"] % size
+    rest = f", and {left} left over" if left else ""
     say(f"{counted(prompt['tokens'], 'token')}: {counted(len(hashes), 'block')} of {size}{rest} ({options.algorithm})")
     for index, block_hash in enumerate(hashes):
         print(f"{index:>6}  {block_hash}")
     if prompt["cached"]:
-        rows = [
-            (m["id"][:8], m["name"], m["algorithm"], m["block_size"] or "", m["note"] or f"{m['tokens']:,}")
-            for m in prompt["cached"]
-        ]
+        rows = []
+        for model in prompt["cached"]:
+            cached = model["note"] or f"{model['tokens']:,}"
+            block_size = model["block_size"] or ""
+            rows.append((model["id"][:8], model["name"], model["algorithm"], block_size, cached))
         console.print("", table(("Model", "Name", "Algorithm", ">Block size", ">Cached tokens"), rows))

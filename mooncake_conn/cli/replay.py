@@ -25,7 +25,8 @@ def replay(options: Namespace, _: Settings) -> int:
     block_size, requests = read_trace(options.trace, options.block_size)
     block_bytes = options.bytes_per_token and options.bytes_per_token * block_size
     keys = np.sort(np.concatenate(requests))
-    num_blocks, num_distinct = len(keys), 1 + int(np.count_nonzero(np.diff(keys)))
+    num_blocks = len(keys)
+    num_distinct = 1 + int(np.count_nonzero(np.diff(keys)))
     best_hits = num_blocks - num_distinct
     asked = {*options.blocks, *(size // block_bytes for size in options.capacity)}
     capacities = sorted(asked) or _spread(num_distinct, block_bytes)
@@ -37,15 +38,28 @@ def replay(options: Namespace, _: Settings) -> int:
     points = []
     with progress_bar() as bar:
         for capacity in capacities:
-            hits = plain_hits = best_hits
+            hits = best_hits
+            plain_hits = best_hits
             if capacity < num_distinct:
                 hits = pool_hits(bar.track(requests, description=f"Replaying at {capacity:,} blocks"), capacity)
                 plain_hits = lru_hits(requests, capacity)
-            size = {"blocks": capacity, "tokens": capacity * block_size}
-            rates = {"hit_blocks": hits, "hit_rate": hits / num_blocks, "lru_hit_rate": plain_hits / num_blocks}
-            points.append(size | {"bytes": block_bytes and capacity * block_bytes} | rates)
-    report: dict[str, Any] = {"requests": len(requests), "block_size": block_size, "blocks": num_blocks}
-    report |= {"distinct_blocks": num_distinct, "best_hit_rate": best_hits / num_blocks, "capacities": points}
+            point = {
+                "blocks": capacity,
+                "tokens": capacity * block_size,
+                "bytes": block_bytes and capacity * block_bytes,
+                "hit_blocks": hits,
+                "hit_rate": hits / num_blocks,
+                "lru_hit_rate": plain_hits / num_blocks,
+            }
+            points.append(point)
+    report: dict[str, Any] = {
+        "requests": len(requests),
+        "block_size": block_size,
+        "blocks": num_blocks,
+        "distinct_blocks": num_distinct,
+        "best_hit_rate": best_hits / num_blocks,
+        "capacities": points,
+    }
     if options.json:
         conclude(True, report)
     else:
@@ -60,13 +74,14 @@ def replay(options: Namespace, _: Settings) -> int:
 
 
 def _spread(num_distinct: int, block_bytes: int | None) -> list[int]:
-    """Round capacities, up to the one that never evicts."""
+    """Return round capacities to try, up to the first that never evicts."""
     if block_bytes:
         steps = [(1 << power) // block_bytes for power in range(60)]
     else:
         steps = [digit * 10**power for power in range(7) for digit in (1, 2, 5)]
     ample = next((step for step in steps if step >= num_distinct), num_distinct)
-    return [*(step for step in steps if num_distinct / 200 <= step < min(num_distinct, MAX_SLOTS)), ample]
+    smaller = [step for step in steps if num_distinct / 200 <= step < min(num_distinct, MAX_SLOTS)]
+    return [*smaller, ample]
 
 
 def _check_plot(path: Path) -> None:
@@ -79,23 +94,29 @@ def _check_plot(path: Path) -> None:
 
 
 def _show(report: dict[str, Any]) -> None:
-    points, best = report["capacities"], report["best_hit_rate"]
+    points = report["capacities"]
+    best = report["best_hit_rate"]
     blocks = f"{counted(report['blocks'], 'block')} of {report['block_size']} tokens"
     say(f"{counted(report['requests'], 'request')} ask for {blocks}, {report['distinct_blocks']:,} of them distinct.")
     has_bytes = bool(points[0]["bytes"])
-    rows = [
-        [f"{point['blocks']:,}", f"{point['tokens']:,}"]
-        + [format_size(point["bytes"] or 0)] * has_bytes
-        + [f"{point['hit_rate']:.1%}", f"{point['lru_hit_rate']:.1%}"]
-        for point in points
-    ]
-    console.print("", table([">Blocks", ">Tokens", *[">Memory"] * has_bytes, ">Hit rate", ">Plain LRU"], rows), "")
+    rows = []
+    for point in points:
+        row = [f"{point['blocks']:,}", f"{point['tokens']:,}"]
+        if has_bytes:
+            row.append(format_size(point["bytes"]))
+        row += [f"{point['hit_rate']:.1%}", f"{point['lru_hit_rate']:.1%}"]
+        rows.append(row)
+    memory = [">Memory"] if has_bytes else []
+    console.print("", table([">Blocks", ">Tokens", *memory, ">Hit rate", ">Plain LRU"], rows), "")
     if not best:
         say("No prefix of this trace repeats, so no capacity gives a hit.")
         return
     enough = next((point for point in points if point["hit_rate"] >= ENOUGH * best), None)
-    size = enough and (format_size(enough["bytes"]) if has_bytes else counted(enough["tokens"], "token"))
     say(f"Unlimited memory would hit {best:.1%} of the blocks.")
-    say(f"The least of these that gets {ENOUGH:.0%} of those hits is {size}." if size else "Try larger capacities too.")
+    if enough:
+        size = format_size(enough["bytes"]) if has_bytes else counted(enough["tokens"], "token")
+        say(f"The least of these that gets {ENOUGH:.0%} of those hits is {size}.")
+    else:
+        say("Try larger capacities too.")
     if not has_bytes:
         say("Give --bytes-per-token to see the capacities as memory.")

@@ -35,13 +35,15 @@ class _BodilessPool:
         chain.keys = keys
         chain.use(self._table)
         missing: list[int] = np.flatnonzero(chain.refresh(self._table, _NAMESPACE) < 0).tolist()
-        (tick, stamps), row_keys = chain.priorities(), (keys ^ self._key).tolist()
+        tick, stamps = chain.priorities()
+        row_keys = (keys ^ self._key).tolist()
         for start in range(0, len(missing), MAX_LEASE_BLOCKS):
             batch = missing[start : start + MAX_LEASE_BLOCKS]
             claimed = list(zip(batch, self._claims(tick), strict=False))
             rows = self._table.rows
             for position, slot in claimed:
-                rows.stamp[slot], rows.tick[slot] = stamps[position], tick
+                rows.stamp[slot] = stamps[position]
+                rows.tick[slot] = tick
                 rows.publish(slot, row_keys[position])
             if len(claimed) < len(batch):
                 break
@@ -59,10 +61,12 @@ class _BodilessPool:
                 yield slot
 
     def _grow(self) -> int:
-        while (slot := self._table.charge(1)) is None:
+        while True:
+            slot = self._table.charge(1)
+            if slot is not None:
+                return slot
             with self._table.locked() as file:
                 self._table.double(file)
-        return slot
 
 
 def pool_hits(requests: Iterable[Keys], capacity_blocks: int) -> int:
@@ -71,7 +75,7 @@ def pool_hits(requests: Iterable[Keys], capacity_blocks: int) -> int:
 
 
 def lru_hits(requests: Iterable[Keys], capacity_blocks: int) -> int:
-    """LRU at its best: of one request's blocks the tail goes first, as in vLLM's own cache."""
+    """Count the hits of plain LRU. A request's tail is evicted before its head, as in vLLM's own cache."""
     cache: OrderedDict[int, None] = OrderedDict()
     num_hits = 0
     for request in requests:

@@ -30,11 +30,17 @@ def status(options: Namespace, settings: Settings) -> int:
         return {"directory": settings.directory or SHM_PATH, "pools": pools}
 
     def picture(report: dict[str, Any]) -> RenderableType:
-        parts = [part for pool in report["pools"] for part in (*_draw_pool(pool, report["directory"]), "")]
-        return Group(*parts[:-1]) if parts else printable(explain_no_pool(settings), MAX_TEXT)
+        if not report["pools"]:
+            return printable(explain_no_pool(settings), MAX_TEXT)
+        parts: list[RenderableType] = []
+        for pool in report["pools"]:
+            if parts:
+                parts.append("")
+            parts += _draw_pool(pool, report["directory"])
+        return Group(*parts)
 
     require_folder(settings)
-    # A watch outlasts a pool that is removed and comes back.
+    # Only the first look may fail, so that a watch survives a pool that is removed and comes back.
     report = look(may_fail=bool(options.pool))
     if options.watch and console.is_terminal and not options.json:
         with Live(console=console, auto_refresh=False) as live:
@@ -54,9 +60,12 @@ def status(options: Namespace, settings: Settings) -> int:
 
 def _read_pool(settings: Settings) -> dict[str, Any]:
     with attached(settings) as (_, slots):
-        models, header, rows = read_models(slots), slots.table.header, slots.table.rows
+        models = read_models(slots)
+        header = slots.table.header
+        rows = slots.table.rows
         written = rows.written[rows.blocks()]
-        asked, hit = header[Field.ASKED_TOKENS], header[Field.HIT_TOKENS]
+        asked = header[Field.ASKED_TOKENS]
+        hit = header[Field.HIT_TOKENS]
         return {
             "pool": settings.pool,
             "capacity_bytes": slots.table.capacity,
@@ -80,7 +89,9 @@ def _draw_pool(pool: dict[str, Any], folder: str) -> Iterator[RenderableType]:
     if "error" in pool:
         yield printable(pool["error"], MAX_TEXT)
         return
-    used, capacity, oldest = pool["used_bytes"], pool["capacity_bytes"], pool["oldest_block_seconds"]
+    used = pool["used_bytes"]
+    capacity = pool["capacity_bytes"]
+    oldest = pool["oldest_block_seconds"]
     hits = f"{pool['hit_rate'] or 0:.1%} ({pool['hit_tokens']:,} of {counted(pool['asked_tokens'], 'token')})"
     yield f"  Memory     {format_size(used)} of {format_size(capacity)} ({used / capacity:.0%})"
     yield f"  Blocks     {pool['blocks']:,}" + ("" if oldest is None else f", the oldest from {duration(oldest)} ago")
@@ -98,5 +109,6 @@ def _draw_pool(pool: dict[str, Any], folder: str) -> Iterator[RenderableType]:
 
 
 def _engine_row(engine: dict[str, Any]) -> tuple[object, ...]:
-    where, state = f"pid {engine['pid']} on {engine['host']}", "off" if engine["problem"] else "on"
+    where = f"pid {engine['pid']} on {engine['host']}"
+    state = "off" if engine["problem"] else "on"
     return engine["model_id"][:8], where, engine["role"], engine["tp"], duration(engine["uptime_seconds"]), state
