@@ -10,6 +10,7 @@ from mooncake_conn import weights
 from mooncake_conn.weights import UnknownWeightsError, digest_files, find_files
 
 PATTERNS = ("*.safetensors", "*.bin")
+COMPANIONS = ("*.index.json",)
 SNAPSHOT = "hub/models--a--b/snapshots/c0"
 TWO_CHECKPOINTS = """
     mkdir -p live/model next/model
@@ -20,7 +21,7 @@ DOWNLOAD = f"echo old > hub/models--a--b/blobs/1; ln -s ../../blobs/1 {SNAPSHOT}
 
 
 def digest(source, since_ns=None):
-    return digest_files(find_files(source, PATTERNS), since_ns)
+    return digest_files(find_files(source, PATTERNS, COMPANIONS), since_ns)
 
 
 @pytest.fixture

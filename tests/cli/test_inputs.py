@@ -16,7 +16,8 @@ LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64
 @pytest.fixture
 def saved(tmp_path):
     def save(content):
-        (path := tmp_path / "input").write_bytes(content if isinstance(content, bytes) else content.encode())
+        path = tmp_path / "input"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
         return str(path)
 
     return save
@@ -105,7 +106,8 @@ def test_broken_or_ambiguous_tokens_are_refused_with_the_cause(saved, content, c
 
 
 def test_an_oversized_file_or_an_endless_stream_is_refused(saved):
-    with open(path := saved("1"), "r+b") as file:
+    path = saved("1")
+    with open(path, "r+b") as file:
         file.truncate(MAX_TOKENS_BYTES + 1)
     for source in (path, "/dev/zero"):
         with pytest.raises(CommandError, match="larger than the limit of 16 MiB"):

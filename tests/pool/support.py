@@ -43,20 +43,25 @@ def room_for(num_blocks, size=SIZE, num_rows=MIN_SLOTS):
     return needed + min(needed // 63 + 1, MAX_RECORD_RESERVE_BYTES)
 
 
+def store_of(pool):
+    """Return the attachment behind a Pool, for what only an engine or the command does with it."""
+    return pool._store
+
+
 def slots_of(pool):
-    return pool._store.attach()
+    return store_of(pool).attach()
 
 
 def path_of(pool, block_hash, facts=FACTS):
-    return Path(pool._store.directory.path_of(f"{pool.namespace(facts).digest}.{block_hash.hex()}"))
+    return Path(store_of(pool).directory.path_of(f"{pool.namespace(facts).digest}.{block_hash.hex()}"))
 
 
 def table_of(pool):
-    return Path(pool._store.directory.path_of("table"))
+    return Path(store_of(pool).directory.path_of("table"))
 
 
 def files_of(pool):
-    directory = pool._store.directory
+    directory = store_of(pool).directory
     return [Path(directory.path_of(name)) for name in directory.names()]
 
 

@@ -165,7 +165,7 @@ def test_two_containers_with_equal_pids_share_and_see_each_others_death(pool, op
 
     def engine(action, stay):
         own = open_pool()
-        own._store.join(Record(bytes(16), FACTS, {"pid": os.getpid()}))
+        support.store_of(own).join(Record(bytes(16), FACTS, {"pid": os.getpid()}))
         result = action(own, HASHES), live_pids(own)
         stay()
         return result

@@ -83,7 +83,7 @@ def test_a_fork_beside_a_thread_that_holds_the_locks_neither_hangs_nor_keeps_the
 
 
 def test_a_child_that_closes_the_pool_does_not_release_its_parents_locks(pool):
-    pool._store.join(ENGINE)
+    support.store_of(pool).join(ENGINE)
     support.in_child(pool.close)
     assert num_live(pool) == 1
 
@@ -97,7 +97,7 @@ def test_a_killed_engine_is_not_kept_alive_by_its_forked_child(pool, open_pool):
         os.read(reader, 1)
 
     def engine():
-        open_pool()._store.join(ENGINE)
+        support.store_of(open_pool()).join(ENGINE)
         orphan = Child(outlive)
         orphan.wait_until_stopped()
         orphan.resume()
@@ -116,7 +116,7 @@ def test_an_engine_in_a_crash_loop_costs_nothing(open_pool, monkeypatch):
 
     def crash(number):
         engine = open_pool(None)
-        engine._store.join(Record(bytes.fromhex(engine.namespace(FACTS).digest), FACTS, {"run": number}))
+        support.store_of(engine).join(Record(bytes.fromhex(engine.namespace(FACTS).digest), FACTS, {"run": number}))
         monkeypatch.setattr(Pieces, "copy_to", lambda *_: signal.raise_signal(signal.SIGKILL))
         put(engine, chain(number, 2))
 
@@ -152,7 +152,7 @@ def test_a_process_stopped_with_the_pools_lock_costs_writers_a_tenth_of_a_second
 def test_a_process_stopped_while_it_rebuilds_the_pool_costs_no_more(pool, clock):
     def stop_while_creating():
         support.table_of(pool).unlink()
-        assert pool._store.directory.open("table", create=True).try_lock(exclusive=True)
+        assert support.store_of(pool).directory.open("table", create=True).try_lock(exclusive=True)
         support.stop_self()
 
     with Child(stop_while_creating) as child:

@@ -118,7 +118,7 @@ POOL_DAMAGE = {
 def test_two_live_processes_recover_into_one_pool_of_the_same_capacity(pool, open_pool, damage, caplog):
     def neighbour():
         other = open_pool(None)
-        other._store.join(Record(bytes(16), FACTS, {"name": "neighbour"}))
+        support.store_of(other).join(Record(bytes(16), FACTS, {"name": "neighbour"}))
         assert get(other, HASHES) == 5
         support.stop_self()
         get(other, HASHES)
@@ -152,7 +152,7 @@ def test_a_table_with_garbage_rows_is_rebuilt_with_a_warning(open_pool, caplog):
 
 def test_an_engine_that_joins_a_table_with_garbage_rows_recovers(pool, clock):
     overwrite(table_of(pool), HEADER_BYTES, b"\xee" * 4096)
-    pool._store.join(Record(bytes(16), FACTS, {"name": "engine"}))
+    support.store_of(pool).join(Record(bytes(16), FACTS, {"name": "engine"}))
     clock.now += 1
     assert put(pool, HASHES) == 5
     assert sum(record.is_live for record in read_records(support.slots_of(pool))) == 1

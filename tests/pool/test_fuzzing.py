@@ -110,7 +110,7 @@ def test_a_garbled_record_with_a_right_checksum_is_skipped_or_well_formed(conten
         segment.begin(memory, key, len(content)).data[:] = content
         segment.seal(memory, key)
         support.overwrite(slots.directory.path_of(slots.name_of(0)), 0, memory)
-        pool._store.join(Record(bytes(16), FACTS, {"name": "intact"}))
+        support.store_of(pool).join(Record(bytes(16), FACTS, {"name": "intact"}))
         with allocating_little():
             records = read_records(slots)
         assert all(isinstance(record.engine, dict) for record in records)

@@ -97,7 +97,8 @@ def cgroup(pool_name):
         except OSError:
             continue
         try:
-            if (limit := folder / memory._CGROUP_FILES[kind][0]).exists():
+            limit = folder / ("memory.max" if kind == "cgroup2" else "memory.limit_in_bytes")
+            if limit.exists():
                 limit.write_text(str(128 * MIB))
                 yield folder
                 return

@@ -6,8 +6,8 @@ import sys
 import tracemalloc
 
 from mooncake_conn.pool import mapping
-from mooncake_conn.pool.eviction import Victims
 from mooncake_conn.pool.records import read_records
+from mooncake_conn.pool.table import Table
 
 from . import support
 from .support import FACTS, chain, get, put, room_for
@@ -39,11 +39,18 @@ def test_descriptors_and_mappings_do_not_grow_with_the_blocks(open_pool, pool_di
 
 
 def test_a_request_costs_the_same_calls_and_rows_in_a_pool_ten_times_as_large(open_pool, pool_dir, monkeypatch):
-    lowest = Victims._lowest
+    check_rows = Table.check_rows  # Each scan for victims starts with it.
 
     def cost(num_blocks, num_rows):
-        pool, calls, scans = filled(open_pool, pool_dir / str(num_rows), num_blocks, num_rows), [], []
-        monkeypatch.setattr(Victims, "_lowest", lambda *args: scans.append(num_rows) or lowest(*args))
+        pool = filled(open_pool, pool_dir / str(num_rows), num_blocks, num_rows)
+        calls = []
+        scans = []
+
+        def count_scan(table):
+            scans.append(table.rows.count)
+            check_rows(table)
+
+        monkeypatch.setattr(Table, "check_rows", count_scan)
         sys.setprofile(lambda *_: calls.append(None))
         try:
             serve(pool, range(40))
@@ -51,7 +58,8 @@ def test_a_request_costs_the_same_calls_and_rows_in_a_pool_ten_times_as_large(op
             sys.setprofile(None)
         return len(calls), sum(scans)
 
-    (small_calls, small_rows), (large_calls, large_rows) = cost(500, 512), cost(5000, 8192)
+    small_calls, small_rows = cost(500, 512)
+    large_calls, large_rows = cost(5000, 8192)
     assert large_calls <= 1.1 * small_calls
     assert 0 < large_rows <= 3 * small_rows
 
