@@ -126,8 +126,8 @@ def _parser() -> argparse.ArgumentParser:
     add("size", nargs="+", metavar="SIZE", help="such as 8GiB, 1.5GB, 512M or 25%%")
 
     add = command("replay", "replay:replay", "show a trace's hit rate against capacity", uses_pool=False).add_argument
-    add("trace", metavar="TRACE", help="requests in Mooncake's trace format, or - for standard input")
-    add("--block-size", type=_count, default=512, metavar="TOKENS", help="tokens per hash id (default: %(default)s)")
+    add("trace", metavar="TRACE", help="a trace in Mooncake's or kv-cache-tester's format, or - for standard input")
+    add("--block-size", type=_count, metavar="TOKENS", help="tokens per hash id, unless the trace says (default: 512)")
     add("--bytes-per-token", type=_bytes, metavar="SIZE", help="the model's KV per token, such as 128KiB")
     add("--capacity", type=_bytes, nargs="+", default=[], metavar="SIZE", help="capacities to try, as memory")
     add("--blocks", type=_count, nargs="+", default=[], metavar="COUNT", help="capacities to try, in blocks")

@@ -59,6 +59,18 @@ def test_a_conversation_of_kv_cache_tester_brings_its_block_size():
     assert (point["blocks"], point["tokens"]) == (16, 1024)
 
 
+def test_a_block_size_that_the_trace_contradicts_is_ignored_with_a_warning():
+    trace = '{"block_size": 64, "requests": [{"in": 200, "hash_ids": [1, 2, 3]}]}'
+    out, errors = cli.run("replay", "-", "--block-size", 512, "--json", text=trace)
+    assert "--block-size 512 is ignored" in errors and "block_size of 64" in errors
+    assert json.loads(out) == cli.json("replay", "-", "--block-size", 64, text=trace)
+
+
+def test_a_trace_without_a_block_size_takes_the_option_silently():
+    report = cli.json("replay", "-", "--block-size", 16, text='{"input_length": 40, "hash_ids": [1, 2, 3]}')
+    assert (report["block_size"], report["blocks"]) == (16, 2)
+
+
 def test_the_table_names_a_size_and_the_plot_shows_both_policies(tmp_path):
     plot = tmp_path / "hit rate.SVG"
     out, _ = cli.run("replay", "-", "--bytes-per-token", "2KiB", "--plot", plot, text=as_trace([[1, 2, 3, 4], [1, 2]]))
