@@ -11,7 +11,7 @@ CACHED_TOKENS = 4 * 32
 
 
 def wait_for_blocks(cli, count):
-    """Engines save in the background."""
+    """On a GPU a save can end after its request."""
     deadline = time.monotonic() + 60
     while (report := cli.json("status")["pools"][0])["blocks"] < count:
         assert time.monotonic() < deadline, report
