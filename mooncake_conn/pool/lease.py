@@ -189,6 +189,32 @@ class ReadLease(_Lease):
         return payload
 
 
+class SegmentLease:
+    """One block of unknown size, safe from eviction. Entering it raises MissError if the block cannot be held."""
+
+    def __init__(self, slots: Slots, namespace: bytes, block_hash: bytes) -> None:
+        self.reason: MissReason | None = None  # Why `content` returned None.
+        self._slots = slots
+        self._namespace = namespace
+        self._block_hash = block_hash
+
+    def __enter__(self) -> Self:
+        self._file = hold(self._slots, self._namespace, self._block_hash)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def content(self, *, verify: bool) -> memoryview | None:
+        """Return the header, payload and trailer in place. Unpublish a damaged block, and return None for it."""
+        memory = kept_mapping(self._file)
+        payload = segment.payload_of(memory, segment.key_of(self._namespace, self._block_hash), verify=verify)
+        if payload is None:
+            self.reason = discard(self._slots, self._namespace, self._block_hash, self._file)
+            return None
+        return memory[: segment.content_bytes(len(payload))].data.toreadonly()
+
+
 class WriteLease(_Lease):
     """Slots for those blocks of a batch that the pool lacks, up to the first that finds no room.
 

@@ -23,6 +23,11 @@ _TRAILER = struct.Struct("<QQ")  # checksum, nonce
 _NONCE_MASK = (1 << 64) - 1
 
 
+def content_bytes(payload_bytes: int) -> int:
+    """The length of a segment without the padding after its trailer."""
+    return HEADER_BYTES + payload_bytes + _TRAILER.size
+
+
 def slot_bytes(payload_bytes: int) -> int:
     """Return the size of the slot for a payload, which is a whole number of pages."""
     num_bytes = HEADER_BYTES + payload_bytes + _TRAILER.size
