@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
+from ..identity import Fixes
 from ..pool.records import Record
 from ..settings import MAX_TIERS, Settings, TierUrl, parse_tier
 from ..tiers import admin
@@ -12,7 +13,14 @@ from .host import Finding
 from .inspect import Model, typed
 from .output import CommandError, counted, errors, warn
 
-NUM_PROBES = 8  # At a time. Each is a process.
+MAX_PROBES_AT_ONCE = 8  # Each is a process.
+
+
+class _Probe(NamedTuple):
+    url: TierUrl
+    title: str
+    facts: Mapping[str, object] | None = None
+    fixes: Fixes | None = None
 
 
 def given_tiers(texts: Iterable[str]) -> list[TierUrl]:
@@ -23,7 +31,7 @@ def given_tiers(texts: Iterable[str]) -> list[TierUrl]:
 
 
 def recorded_tiers(records: Iterable[Record]) -> list[TierUrl]:
-    """A record is another process's text, so its URLs are checked as a user's are."""
+    """Return the tiers that engines recorded. Another process wrote these URLs, so they are checked like a user's."""
     urls = []
     for record in records:
         for text in (typed(record.engine, "tiers", list) or [])[:MAX_TIERS]:
@@ -36,21 +44,24 @@ def recorded_tiers(records: Iterable[Record]) -> list[TierUrl]:
 
 def check_tiers(settings: Settings, models: Sequence[Model], given: Sequence[TierUrl]) -> Iterator[Finding]:
     """Probe each tier of the working engines. A peer may take one model and refuse another, so each has its turn."""
-    probes: dict[tuple[TierUrl, bytes], tuple[str, Mapping[str, object] | None]] = {}
+    probes = []
     for model in models:
         working = [record for record in model.records if record.is_live and not record.engine.get("problem")]
-        for url in recorded_tiers(working):
-            probes[url, model.digest] = f"Tier {url} of {model.name} ({model.short_id})", model.facts
-    probes |= {(url, b""): (f"Tier {url}", None) for url in given}
-    with ThreadPoolExecutor(NUM_PROBES) as threads:
-        results = threads.map(lambda key: admin.probe(key[0], settings, probes[key][1]), probes)
-        for ((url, _), (name, _)), result in zip(probes.items(), results, strict=True):
+        fixes = {fact: fix for record in working for fact, fix in record.fixes.items()}
+        for url in dict.fromkeys(recorded_tiers(working)):
+            probes.append(_Probe(url, f"Tier {url} of {model.name} ({model.short_id})", model.facts, fixes))
+    probes += [_Probe(url, f"Tier {url}") for url in dict.fromkeys(given)]
+
+    with ThreadPoolExecutor(MAX_PROBES_AT_ONCE) as threads:
+        results = threads.map(lambda probe: admin.probe(probe.url, settings, probe.facts, fixes=probe.fixes), probes)
+        for probe, result in zip(probes, results, strict=True):
             if result.is_ok:
-                yield Finding("ok", "tiers", f"{name} answers.")
-            else:
-                fix = "If the engines do reach it, run this command with their environment and on their network."
-                text = as_sentence(f"{name} cannot be used: {result.message}")
-                yield Finding("problem", "tiers", text, "" if result.is_url_wrong and url in given else fix)
+                yield Finding("ok", "tiers", f"{probe.title} answers.")
+                continue
+            fix = "If the engines do reach it, run this command with their environment and on their network."
+            if result.is_url_wrong and probe.url in given:
+                fix = ""
+            yield Finding("problem", "tiers", as_sentence(f"{probe.title} cannot be used: {result.message}"), fix)
 
 
 def announce_clearing(urls: Iterable[TierUrl], model: Model | None) -> list[TierUrl]:
@@ -70,7 +81,7 @@ def announce_clearing(urls: Iterable[TierUrl], model: Model | None) -> list[Tier
 
 
 def clear_tiers(urls: Iterable[TierUrl], settings: Settings, model: Model | None) -> list[dict[str, Any]]:
-    """One that fails does not stop the others."""
+    """Clear each tier, and return a report on each. One that fails does not stop the others."""
     reports = []
     for url in urls:
         result = admin.clear(url, settings, model.digest if model else b"")

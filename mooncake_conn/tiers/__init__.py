@@ -1,6 +1,6 @@
 """Tiers: stores behind the pool. The names exported here are all that a third party's tier needs."""
 
 from ..settings import TierUrl
-from .base import Buffer, Context, Tier, TierError
+from .base import Batching, Buffer, Context, Tier, TierError
 
-__all__ = ["Buffer", "Context", "Tier", "TierError", "TierUrl"]
+__all__ = ["Batching", "Buffer", "Context", "Tier", "TierError", "TierUrl"]

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..errors import SettingError
+from ..identity import Fixes
 from ..settings import Settings, TierUrl
 from .base import Context, describe, find_kind, make_tier
 from .mover.ipc import join_parent, start_child
@@ -15,19 +16,32 @@ from .mover.ipc import join_parent, start_child
 
 class Result(NamedTuple):
     is_ok: bool
-    message: str = ""  # Why not. One line, with no secrets.
+    message: str = ""  # Why it failed, in one line with no secrets.
     num_blocks: int = 0  # Deleted by `clear`.
     is_url_wrong: bool = False  # Nothing was contacted.
 
 
-def probe(url: TierUrl, settings: Settings, facts: Mapping[str, object] | None = None, timeout: float = 15.0) -> Result:
+class _Request(NamedTuple):
+    action: str  # probe or clear.
+    facts: Mapping[str, object] | None = None
+    fixes: Fixes | None = None
+    prefix: str = ""  # Of the keys to delete.
+
+
+def probe(
+    url: TierUrl,
+    settings: Settings,
+    facts: Mapping[str, object] | None = None,
+    timeout: float = 15.0,
+    fixes: Fixes | None = None,
+) -> Result:
     """Connect to a tier. With an engine's facts, a peer also compares identities."""
-    return _run(url, settings, ("probe", facts, ""), timeout)
+    return _run(url, settings, _Request("probe", facts, fixes), timeout)
 
 
 def clear(url: TierUrl, settings: Settings, model: bytes = b"", timeout: float = 3600.0) -> Result:
     """Delete a tier's blocks, or those of one model."""
-    return _run(url, settings, ("clear", None, model.hex()), timeout)
+    return _run(url, settings, _Request("clear", prefix=model.hex()), timeout)
 
 
 def is_read_only(url: TierUrl) -> bool:
@@ -36,37 +50,44 @@ def is_read_only(url: TierUrl) -> bool:
     return False
 
 
-def _run(url: TierUrl, settings: Settings, request: tuple[object, ...], timeout: float) -> Result:
-    process, link = start_child(f"{__package__}.admin", replace(settings, tiers=(url,), listen=None))
+def _run(url: TierUrl, settings: Settings, request: _Request, timeout: float) -> Result:
+    process, channel = start_child(f"{__package__}.admin", replace(settings, tiers=(url,), listen=None))
     try:
-        link.send(*request)
-        return Result(*(link.receive(timeout) or (False, f"it did not answer in {timeout:g} s")))
+        channel.send(*request)
+        reply = channel.receive(timeout)
+        if reply is None:
+            return Result(False, f"it did not answer in {timeout:g} s")
+        return Result(*reply)
     except (EOFError, OSError):
         return Result(False, "its client crashed")
     finally:
-        link.close()
+        channel.close()
         process.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):  # A hung mount can keep it from dying.
             process.wait(1)
 
 
-def _perform(settings: Settings, action: str, facts: Mapping[str, object] | None, prefix: str) -> Result:
-    tier = make_tier(settings.tiers[0], Context(settings.group, facts, may_create=False))
-    if action == "clear" and not tier.is_writable:
+def _perform(settings: Settings, request: _Request) -> Result:
+    context = Context(settings.group, request.facts, may_create=False, fixes=request.fixes or {})
+    tier = make_tier(settings.tiers[0], context)
+    if request.action == "probe":
+        tier.connect()
+        return Result(True)
+    if not tier.is_writable:
         return Result(False, "it is read-only, so clear it on its own host")
     tier.connect()
-    return Result(True, num_blocks=tier.clear(prefix) if action == "clear" else 0)
+    return Result(True, num_blocks=tier.clear(request.prefix))
 
 
 def main() -> None:
-    link, settings = join_parent()
+    channel, settings = join_parent()
     try:
-        result = _perform(settings, *link.receive())
+        result = _perform(settings, _Request(*channel.receive()))
     except Exception as error:
         refusal = f"The mooncake-conn tier {settings.tiers[0].label} cannot be used: "  # The caller names the tier.
         message = describe(error).removeprefix(refusal) or type(error).__name__
         result = Result(False, message, is_url_wrong=isinstance(error, SettingError))
-    link.send(*result)
+    channel.send(*result)
     os._exit(0)
 
 

@@ -3,11 +3,12 @@
 import importlib.util
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from typing import ClassVar
 
 from ..errors import SettingError, printable
+from ..identity import Fixes
 from ..settings import TierUrl, suggest
 
 ENTRY_POINT_GROUP = "mooncake_conn.tiers"
@@ -31,6 +32,17 @@ class Context:
     group: int | None = None  # The `group` setting.
     facts: Mapping[str, object] | None = None  # The engine's identity, which can change. None without an engine.
     may_create: bool = True  # False for the command, which must leave no new store behind a mistyped URL.
+    fixes: Fixes = field(default_factory=dict)  # For messages: which of the engine's options changes each fact.
+
+
+@dataclass(frozen=True)
+class Batching:
+    """How the mover should size and overlap its calls to a tier. These hints change only the speed."""
+
+    load_bytes: int = 8 << 20  # About how much one `load` asks for.
+    num_loads_ahead: int = 4  # The calls to `load` that one request keeps under way.
+    num_writers: int = 1  # The threads that call `save`. One is enough for a client with threads of its own.
+    min_load_into_bytes: int | None = None  # Blocks of this size or more are read with `load_into`. None for never.
 
 
 class Tier(ABC):
@@ -45,6 +57,9 @@ class Tier(ABC):
 
     is_writable: ClassVar[bool] = True
     """If not, `save`, `remove` and `clear` are never called."""
+
+    batching: Batching = Batching()
+    """A tier may set its own, in its class or in `__init__`."""
 
     def __init__(self, url: TierUrl, context: Context) -> None:
         """Raise ValueError for a wrong URL. This also runs in the engine, so it must not wait or start anything."""
@@ -63,6 +78,14 @@ class Tier(ABC):
     def load(self, keys: Sequence[str]) -> Sequence[Buffer | None]:
         """Return each block, or None for a missing one. The caller keeps the buffers, so do not reuse them."""
 
+    def load_into(self, key: str, offset: int, destinations: Sequence[memoryview]) -> int:
+        """Fill the destinations in order with a block's bytes from `offset` on, and return how many were read.
+
+        This reads straight into the pool, and is called only if `batching.min_load_into_bytes` is set. After an error
+        or a short read the mover calls `load` instead.
+        """
+        raise TierError("this tier cannot load blocks in place")
+
     def save(self, blocks: Mapping[str, memoryview]) -> None:
         """Store blocks, each whole or not at all. The views are valid only during the call."""
         raise TierError("this tier cannot be written")
@@ -77,7 +100,7 @@ class Tier(ABC):
 
 
 def find_kind(scheme: str) -> type[Tier]:
-    """Raise ValueError or ImportError unless it is installed."""
+    """Return the class for a scheme. Raise ValueError or ImportError unless it is installed."""
     kinds = {entry.name: entry for entry in entry_points(group=ENTRY_POINT_GROUP)}
     if scheme not in kinds:
         hint = suggest(scheme, sorted(kinds)) if kinds else "install mooncake-conn with pip"
@@ -87,7 +110,7 @@ def find_kind(scheme: str) -> type[Tier]:
 
 
 def make_tier(url: TierUrl, context: Context) -> Tier:
-    """Raise SettingError for a URL that can never work on this host. Makes no connection."""
+    """Return a tier that is not connected yet. Raise SettingError for a URL that can never work on this host."""
     try:
         kind = find_kind(url.scheme)
         for name in url.options:

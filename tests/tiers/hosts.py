@@ -35,13 +35,22 @@ def content(namespace, block_hash, num_bytes=BLOCK_BYTES):
     return np.frombuffer(np.random.default_rng(list(namespace + block_hash)).bytes(num_bytes), np.uint8)
 
 
+def fetch_request(hashes, start=0, limit=None, groups=None):
+    """`groups` pairs each cache group with its layouts."""
+    groups = groups or [(Group(), [[NAMESPACE]])]
+    index = PrefixIndex([group for group, _ in groups], [layouts for _, layouts in groups])
+    return FetchRequest(hashes, start, len(hashes) if limit is None else limit, index)
+
+
 def wait_until(condition, what="the condition"):
     """Polls until `condition` returns something true, and returns that."""
     deadline = time.monotonic() + PATIENCE_SECONDS
-    while not (result := condition()):
+    while True:
+        result = condition()
+        if result:
+            return result
         assert time.monotonic() < deadline, f"Gave up waiting for {what}"
         time.sleep(0.001)
-    return result
 
 
 def is_running(pid):
@@ -90,12 +99,12 @@ class BarePool:
 
 
 class Host(BarePool):
-    def __init__(self, *tiers, facts=FACTS, **settings):
+    def __init__(self, *tiers, facts=FACTS, fixes=None, **settings):
         super().__init__(**{"tiers": tiers} | settings)
         self._counts = collections.Counter()
         self.counters = Counters()
         self.mover = Mover(self.settings, self.counters)
-        self.mover.set_identity(facts, {})
+        self.mover.set_identity(facts, fixes or {})
 
     def wait_for_tiers(self, count=None):
         count = len(self.settings.tiers) if count is None else count
@@ -115,16 +124,14 @@ class Host(BarePool):
         self.mover.offer(namespace, hashes)
 
     def start_fetch(self, hashes, start=0, limit=None, groups=None):
-        groups = groups or [(Group(), [[NAMESPACE]])]
-        index = PrefixIndex([group for group, _ in groups], [layouts for _, layouts in groups])
-        return self.mover.fetch(FetchRequest(hashes, start, len(hashes) if limit is None else limit, index))
+        return self.mover.fetch(fetch_request(hashes, start, limit, groups))
 
-    def wait(self, ticket):
-        wait_until(lambda: not (ticket and self.mover.is_pending(ticket)), "a fetch")
+    def wait(self, handle):
+        wait_until(lambda: not (handle and self.mover.is_pending(handle)), "a fetch")
 
-    def fetch(self, hashes, **want):
+    def fetch(self, hashes, **request):
         """Waits as a request does, and returns the positions that the pool then holds in NAMESPACE."""
-        self.wait(self.start_fetch(hashes, **want))
+        self.wait(self.start_fetch(hashes, **request))
         return self.held(hashes)
 
     def close(self):

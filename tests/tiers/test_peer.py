@@ -54,6 +54,24 @@ def test_a_mismatch_is_refused_and_both_sides_say_what_differs(route, listener, 
     assert reader.fetch(HASHES) == [] and listener.count("served_blocks") == 0
 
 
+def test_each_side_names_the_option_of_its_own_engine(route, start_host, caplog):
+    listener = start_host(inside=route.near, fixes={"dtype": "set --served-dtype"}, **route.writer)
+    second_model = FACTS | {"weights": "other"}
+    listener.store.join(Record(namespace_digest(second_model), second_model, {"fixes": {"dtype": "set --recorded"}}))
+    line_with(caplog, "Serving pool")
+
+    reader_facts = FACTS | {"dtype": "float16"}
+    start_host(inside=route.far, facts=reader_facts, fixes={"dtype": "set --read-dtype"}, **route.reader)
+    assert "dtype is float16 here and bfloat16 there (set --read-dtype)" in line_with(caplog, "is skipped")
+    assert "dtype is bfloat16 here and float16 there (set --served-dtype)" in line_with(caplog, "Peer 10.77.0.2")
+
+    with route.far():
+        facts = second_model | {"dtype": "float32"}
+        result = admin.probe(parse_tier(route.url), Settings(), facts, 90, fixes={"dtype": "set --probed-dtype"})
+    assert "dtype is float32 here and bfloat16 there (set --probed-dtype)" in result.message
+    assert "(set --recorded)" in line_with(caplog, "and float32 there")
+
+
 def test_the_seed_that_counts_is_the_effective_one(route, listener, start_host, caplog):
     other = FACTS | {SEED_FACT: "digest 1234"}
     reader = start_host(inside=route.far, **route.reader).wait_for_tiers()
@@ -173,14 +191,14 @@ def test_a_name_with_no_address_is_named(network, names):
 def test_the_listener_outlives_clients_that_break_the_rules(route, listener, start_host):
     import zmq
 
-    from mooncake_conn.tiers.backends.peer.client import Line
+    from mooncake_conn.tiers.backends.peer.client import Connection
 
     address = listener.settings.listen
     secret, first = protocol.read_secret(address), listener.mover.process
     load = protocol.Message("load", keys=(Name(NAMESPACE, HASHES[0]).key,)).encode()
     with route.far(), zmq.Context() as context, pytest.MonkeyPatch.context() as patch:
         patch.setattr(zmq.Context, "instance", lambda **_: context)  # Its threads must be in the namespace.
-        with contextlib.closing(Line(address, secret)) as line:
+        with contextlib.closing(Connection(address, secret)) as line:
             for question in (b"", b"\xff" * 100, load):  # The last one comes without a handshake.
                 assert [protocol.decode(bytes(frame)).kind for frame in line.exchange(question, 60)] == ["refused"]
             with pytest.raises(OSError, match="closed the connection"):
@@ -188,8 +206,9 @@ def test_the_listener_outlives_clients_that_break_the_rules(route, listener, sta
 
         # The listener's public key alone must not admit a client.
         listeners = protocol.key_pair(secret, "listener")
-        patch.setattr(protocol, "key_pair", lambda _, role: listeners if role == "listener" else zmq.curve_keypair())
-        with contextlib.closing(Line(address, secret)) as line, pytest.raises(OSError, match="hung up"):
+        strangers = protocol.KeyPair(*zmq.curve_keypair())
+        patch.setattr(protocol, "key_pair", lambda _, role: listeners if role == "listener" else strangers)
+        with contextlib.closing(Connection(address, secret)) as line, pytest.raises(OSError, match="hung up"):
             line.exchange(load, 60)
 
     assert start_host(inside=route.far, **route.reader).wait_for_tiers().fetch(HASHES) == WHOLE

@@ -14,8 +14,9 @@ from ..blocks import PREFIX
 
 T = TypeVar("T")
 
-NUM_READERS, NUM_WRITERS = 32, 8
-WRITE_SECONDS = 30.0  # No request waits for a write.
+NUM_READERS = 32
+NUM_WRITERS = 8
+WRITE_SECONDS = 30.0  # This can be long, since no request waits for a write.
 _ENDPOINT = re.compile(r"https?://[^/\s]\S*")
 _HINTS = {
     "NoSuchBucket": "Create the bucket",
@@ -35,14 +36,16 @@ class S3Tier(Tier):
             raise ValueError("use s3://BUCKET/PREFIX, and name a server with ?endpoint=http://HOST:PORT")
         if not _ENDPOINT.fullmatch(url.options.get("endpoint", "https://aws")):
             raise ValueError("its endpoint must start with http:// or https://")
-        if {".", ".."} & set(folders := [*filter(None, url.path.split("/")), PREFIX]):
+        folders = [*filter(None, url.path.split("/")), PREFIX]
+        if "." in folders or ".." in folders:
             raise ValueError("its prefix must not hold . or .. as a folder")
         require_extra("s3", "obstore", "botocore")
         self._prefix = "/".join(folders)
         self._reader: Any = None
         self._writer: Any = None
         self._secrets: set[str] = set()
-        self._readers, self._writers = ThreadPoolExecutor(NUM_READERS), ThreadPoolExecutor(NUM_WRITERS)
+        self._read_threads = ThreadPoolExecutor(NUM_READERS)
+        self._write_threads = ThreadPoolExecutor(NUM_WRITERS)
 
     def connect(self) -> None:
         import botocore.session
@@ -50,7 +53,8 @@ class S3Tier(Tier):
         with self._explained():
             # botocore knows every source of credentials, and obstore reads faster.
             session = botocore.session.get_session()
-            if (credentials := session.get_credentials()) is None:
+            credentials = session.get_credentials()
+            if credentials is None:
                 raise TierError("there are no AWS credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
             endpoint = self.url.options.get("endpoint") or _configured_endpoint(session)
             region = self.url.options.get("region") or os.environ.get("AWS_REGION")  # botocore ignores this variable.
@@ -61,27 +65,29 @@ class S3Tier(Tier):
             self._reader.list_with_delimiter("probe")  # A missing bucket would otherwise pass for a missing block.
 
     def contains(self, keys: Sequence[str]) -> list[bool]:
-        return [found is not None for found in self._each(self._readers, self._reader.head, keys)]
+        return [found is not None for found in self._each(self._read_threads, self._reader.head, keys)]
 
     def load(self, keys: Sequence[str]) -> list[Buffer | None]:
-        return [*self._each(self._readers, lambda key: memoryview(self._reader.get(key).bytes()), keys)]
+        return [*self._each(self._read_threads, lambda key: memoryview(self._reader.get(key).bytes()), keys)]
 
     def save(self, blocks: Mapping[str, memoryview]) -> None:
-        # In one piece: a multipart upload that is cut off leaves parts that cost money.
-        if None in self._each(
-            self._writers, lambda k: self._writer.put(k, bytes(blocks[k]), use_multipart=False), blocks
-        ):
+        def put(key: str) -> object:
+            # A multipart upload that is cut off would leave parts that cost money.
+            return self._writer.put(key, bytes(blocks[key]), use_multipart=False)
+
+        if None in self._each(self._write_threads, put, blocks):
             raise TierError("the bucket does not exist")
 
     def remove(self, keys: Sequence[str]) -> None:
-        self._each(self._writers, self._writer.delete, keys)
+        self._each(self._write_threads, self._writer.delete, keys)
 
     def clear(self, prefix: str) -> int:
         count = 0
         with self._explained():
             for page in self._writer.list(chunk_size=1000):
                 keys = [each["path"] for each in page if re.fullmatch(r"[0-9a-f]{32}\.[0-9a-f]+", each["path"])]
-                if keys := [key for key in keys if key.startswith(prefix)]:
+                keys = [key for key in keys if key.startswith(prefix)]
+                if keys:
                     self._writer.delete(keys)
                     count += len(keys)
         return count
@@ -106,6 +112,7 @@ class S3Tier(Tier):
         )
 
     def _each(self, threads: ThreadPoolExecutor, call: Callable[[str], T], keys: Iterable[str]) -> list[T | None]:
+        """Return the call's result for each key, or None for a missing one. No call outlives this method."""
         futures = [threads.submit(_unless_missing, call, key) for key in keys]
         try:
             with self._explained():
@@ -115,7 +122,7 @@ class S3Tier(Tier):
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
-        """A server's error can quote the request, with its key and token."""
+        """Turn any error into a TierError with a hint and no credentials. A server's error can quote them."""
         try:
             yield
         except TierError:
@@ -143,7 +150,8 @@ def _configured_endpoint(session: Any) -> str | None:
 def _endpoint_of_profile(session: Any) -> str | None:
     profile = session.get_scoped_config()
     s3 = {}
-    if name := profile.get("services"):
+    name = profile.get("services")
+    if name:
         # A profile that is meant for another server must not fall back to AWS.
         services = session.full_config.get("services", {}).get(name)
         if not services:

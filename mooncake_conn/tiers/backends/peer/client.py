@@ -3,13 +3,19 @@
 import contextlib
 import hashlib
 import queue
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from ....identity import encode_facts
 from ....settings import DEFAULT_PEER_PORT, Address, TierUrl, parse_address
 from ...base import TOO_SLOW, Buffer, Context, RefusedError, Tier, TierError
 from . import protocol
 from .protocol import Message
+
+
+class _Handshake(NamedTuple):
+    facts: Mapping[str, object] | None
+    identity: bytes  # The digest of the facts, which every later message carries.
 
 
 class PeerTier(Tier):
@@ -21,70 +27,78 @@ class PeerTier(Tier):
             raise ValueError(f"a peer has no path; use peer://HOST:{DEFAULT_PEER_PORT}")
         self._address = parse_address(url.host, DEFAULT_PEER_PORT)
         self._secret = protocol.read_secret(self._address)
-        self._idle: queue.LifoQueue[Line] = queue.LifoQueue()
-        self._greeted: tuple[object, bytes] = (None, b"")  # The facts of the last handshake, and their digest.
+        self._idle: queue.LifoQueue[Connection] = queue.LifoQueue()
+        self._handshake = _Handshake(facts=None, identity=b"")
 
     def connect(self) -> None:
-        """The handshake. Without an engine's facts it only shows that the peer answers and has our secret."""
+        """Shake hands. Without an engine's facts this only shows that the peer answers and has our secret."""
         facts = self.context.facts
         encoded = encode_facts(facts or {})
         identity = hashlib.sha256(encoded).digest()
         reply, _ = self._exchange(Message("hello", identity, encoded))
         if reply.kind != "ok" and facts is not None:
-            raise RefusedError(protocol.explain_mismatch(facts, protocol.decode_facts(reply.data)))
-        self._greeted = facts, identity
+            theirs = protocol.decode_facts(reply.data)
+            raise RefusedError(protocol.explain_mismatch(facts, theirs, self.context.fixes))
+        self._handshake = _Handshake(facts, identity)
 
     def contains(self, keys: Sequence[str]) -> list[bool]:
-        return [bool(flag) for part in _parts(keys) for flag in self._ask("contains", part)[0]]
+        found: list[bool] = []
+        for chunk in _chunks(keys):
+            flags, _ = self._ask("contains", chunk)
+            found += map(bool, flags)
+        return found
 
     def load(self, keys: Sequence[str]) -> list[Buffer | None]:
         loaded: list[Buffer | None] = []
-        for part in _parts(keys):
-            flags, blocks = self._ask("load", part)
+        for chunk in _chunks(keys):
+            flags, blocks = self._ask("load", chunk)
             if len(blocks) != sum(map(bool, flags)):
                 raise TierError("it sent the wrong number of blocks")
             loaded += [blocks.pop(0) if flag else None for flag in flags]
         return loaded
 
     def _ask(self, kind: str, keys: Sequence[str]) -> tuple[bytes, list[memoryview]]:
-        if self._greeted[0] is not self.context.facts:
+        if self._handshake.facts is not self.context.facts:
             self.connect()
-        reply, blocks = self._exchange(Message(kind, self._greeted[1], keys=tuple(keys)))
+        reply, blocks = self._exchange(Message(kind, self._handshake.identity, keys=tuple(keys)))
         if reply.kind != "ok":
             self.connect()  # This raises with the reason.
             raise TierError("its identity is changing")
         return reply.data, blocks
 
     def _exchange(self, message: Message) -> tuple[Message, list[memoryview]]:
-        line = self._take_line()
+        connection = self._take_connection()
         try:
-            head, *blocks = line.exchange(message.encode(), self.url.timeout)
+            head, *blocks = connection.exchange(message.encode(), self.url.timeout)
             reply = protocol.decode(bytes(head[: protocol.MAX_MESSAGE_BYTES + 1]))
         except BaseException as error:
-            line.close()  # A late reply must not pass for the next one.
+            connection.close()  # A late reply must not pass for the next one.
             if isinstance(error, protocol.MessageError):
                 raise RefusedError(str(error)) from None
             raise
-        self._idle.put(line)
+        self._idle.put(connection)
         return reply, blocks
 
-    def _take_line(self) -> "Line":
+    def _take_connection(self) -> "Connection":
         with contextlib.suppress(queue.Empty):
-            while (line := self._idle.get_nowait()).is_broken():
-                line.close()
-            return line
-        return Line(protocol.resolve(self._address), self._secret)
+            while True:
+                connection = self._idle.get_nowait()
+                if not connection.is_broken():
+                    return connection
+                connection.close()
+        return Connection(protocol.resolve(self._address), self._secret)
 
 
-class Line:
+class Connection:
     """One encrypted connection, which carries one question at a time."""
 
     def __init__(self, address: Address, secret: bytes) -> None:
         import zmq
 
-        self._socket = socket = protocol.new_socket(zmq.DEALER, address.host, protocol.MAX_BLOCK_BYTES)
-        socket.curve_serverkey = protocol.key_pair(secret, "listener")[0]
+        socket = protocol.new_socket(zmq.DEALER, address.host, protocol.MAX_BLOCK_BYTES)
+        socket.curve_serverkey = protocol.key_pair(secret, "listener").public
         socket.curve_publickey, socket.curve_secretkey = protocol.key_pair(secret, "reader")
+        self._socket = socket
         self._events = protocol.watch(socket, zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
         self._has_answered = False
         socket.connect(f"tcp://{address}")
@@ -117,5 +131,5 @@ class Line:
         self._socket.close()
 
 
-def _parts(keys: Sequence[str]) -> list[Sequence[str]]:
+def _chunks(keys: Sequence[str]) -> list[Sequence[str]]:
     return [keys[start : start + protocol.MAX_KEYS] for start in range(0, len(keys), protocol.MAX_KEYS)]

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import cbor2
 
 from ....errors import printable
-from ....identity import MAX_FACTS_BYTES, differences
+from ....identity import MAX_FACTS_BYTES, Fixes, differences
 from ....pool.directory import BLOCK_NAME
 from ....settings import Address
 from ...base import TierError, require_extra
@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 
 PROTOCOL_VERSION = 1
 SECRET_VARIABLE = "MOONCAKE_CONN_SECRET"
-MIN_SECRET_BYTES, MAX_SECRET_BYTES = 16, 4096
+MIN_SECRET_BYTES = 16
+MAX_SECRET_BYTES = 4096
 MAX_MESSAGE_BYTES = MAX_FACTS_BYTES + 1024
 MAX_KEYS = 1024
 IO_THREADS = 4  # They do the encryption.
@@ -51,22 +52,22 @@ class Message(NamedTuple):
 
 
 def decode(frame: bytes) -> Message:
-    """Raise MessageError, and nothing else, for anything but a message within the limits."""
+    """Return the message in a frame. Whatever is wrong with the frame, the only error is MessageError."""
     match _load(frame):
         case [int(version), *_] if version != PROTOCOL_VERSION:
             raise VersionError(
                 f"the peer protocol version is {PROTOCOL_VERSION} here and {version} there "
                 "(run the same release of mooncake-conn)"
             )
-        case [int(), str(kind), bytes(identity), bytes(data), list(keys)] if len(keys) <= MAX_KEYS and all(
-            isinstance(key, str) and BLOCK_NAME.fullmatch(key) for key in keys
-        ):
-            return Message(kind, identity, data, tuple(keys))
+        case [int(), str(kind), bytes(identity), bytes(data), list(keys)]:
+            if len(keys) <= MAX_KEYS and all(isinstance(key, str) and BLOCK_NAME.fullmatch(key) for key in keys):
+                return Message(kind, identity, data, tuple(keys))
     raise MessageError("the message is not of this protocol")
 
 
 def decode_facts(data: bytes) -> Mapping[str, object]:
-    if not isinstance(facts := _load(data), dict) or not all(isinstance(name, str) for name in facts):
+    facts = _load(data)
+    if not isinstance(facts, dict) or not all(isinstance(name, str) for name in facts):
         raise MessageError("the identity is not a map of facts")
     return facts
 
@@ -78,35 +79,46 @@ def _load(data: bytes) -> object:
         whole = cbor2.loads(data)
     except Exception:  # The decoders of CBOR's tags raise errors of many kinds.
         raise MessageError("the message is not CBOR") from None
-    # Tags can also build cycles, huge trees from shared parts, and numbers too long to print.
-    level, budget = [whole], len(data)  # Without tags, every part and character takes a byte at least.
+    _check_plain(whole, len(data))
+    return whole
+
+
+def _check_plain(whole: object, num_bytes: int) -> None:
+    """Refuse what CBOR's tags can build: cycles, huge trees from shared parts, and numbers too long to print."""
+    budget = num_bytes  # Without tags, every item and character takes at least one byte.
+    level = [whole]
     for _ in range(MAX_DEPTH):
         below: list[object] = []
         for value in level:
             if isinstance(value, dict | list | str | bytes):
-                if (budget := budget - len(value)) < 0:
+                budget -= len(value)
+                if budget < 0:
                     raise MessageError("the message repeats its parts")
-                if isinstance(value, dict | list):
-                    below += [*value, *value.values()] if isinstance(value, dict) else value
+                if isinstance(value, dict):
+                    below += [*value, *value.values()]
+                elif isinstance(value, list):
+                    below += value
             elif not isinstance(value, float | None) and not (isinstance(value, int) and abs(value) < 1 << 128):
                 raise MessageError("the message holds more than plain data")
-        if not (level := below):
-            return whole
+        if not below:
+            return
+        level = below
     raise MessageError("the message is nested too deeply")
 
 
-def explain_mismatch(ours: Mapping[str, object], theirs: Mapping[str, object]) -> str:
-    found = differences(ours, theirs, {})
+def explain_mismatch(ours: Mapping[str, object], theirs: Mapping[str, object], fixes: Fixes) -> str:
+    found = differences(ours, theirs, fixes)
     listed = "; ".join(map(str, found[:MAX_SHOWN_DIFFERENCES])) or "the identities differ"
     more = f"; and {len(found) - MAX_SHOWN_DIFFERENCES} more" if len(found) > MAX_SHOWN_DIFFERENCES else ""
     return f"peers must agree on the hash seed and algorithm, and on the model, but {listed}{more}"
 
 
 def read_secret(address: Address) -> bytes:
-    """Return the shared secret. Raise ValueError if talking on this address lacks it, or the library."""
+    """Return the shared secret. Raise ValueError if pyzmq is missing, or a secret that this address needs."""
     require_extra("peer", "zmq")
     secret = os.environb.get(SECRET_VARIABLE.encode(), b"").strip()
-    if not secret and (path := os.environ.get(f"{SECRET_VARIABLE}_FILE")):
+    path = os.environ.get(f"{SECRET_VARIABLE}_FILE")
+    if not secret and path:
         try:
             with open(path, "rb") as file:
                 secret = file.read(MAX_SECRET_BYTES).removeprefix(codecs.BOM_UTF8).strip()
@@ -124,34 +136,49 @@ def read_secret(address: Address) -> bytes:
     return secret
 
 
+class KeyPair(NamedTuple):
+    public: bytes
+    private: bytes
+
+
 @functools.cache
-def key_pair(secret: bytes, role: str) -> tuple[bytes, bytes]:
-    """The public and the private CURVE key of the `listener` or of the `reader`. Slow, to hinder guessing."""
+def key_pair(secret: bytes, role: str) -> KeyPair:
+    """Derive the CURVE keys of the `listener` or of the `reader`. This is slow on purpose, to hinder guessing."""
     import zmq
     from zmq.utils import z85
 
     private = z85.encode(hashlib.pbkdf2_hmac("sha256", secret, f"mooncake-conn {role}".encode(), 100_000))
-    return zmq.curve_public(private), private
+    return KeyPair(zmq.curve_public(private), private)
 
 
 def new_socket(kind: int, host: str, max_frame_bytes: int) -> "zmq.Socket[bytes]":
     import zmq
 
     made: zmq.Socket[bytes] = zmq.Context.instance(io_threads=IO_THREADS).socket(kind)
-    made.linger, made.maxmsgsize, made.ipv6 = 0, max_frame_bytes, ":" in host
-    made.sndhwm = made.rcvhwm = 2  # A peer asks one question at a time.
-    made.tcp_keepalive, made.tcp_keepalive_idle = 1, 60  # Otherwise a firewall forgets an idle connection.
+    made.linger = 0
+    made.maxmsgsize = max_frame_bytes
+    made.ipv6 = ":" in host
+    # A peer asks one question at a time, so the queues can be short.
+    made.sndhwm = 2
+    made.rcvhwm = 2
+    # Without keepalives a firewall forgets an idle connection.
+    made.tcp_keepalive = 1
+    made.tcp_keepalive_idle = 60
     return made
 
 
 def watch(watched: "zmq.Socket[bytes]", events: int) -> "zmq.Socket[bytes]":
+    """Return a socket that receives these events of another."""
     # pyzmq would name it after a descriptor, whose number may come back before the old name is free.
     monitor: zmq.Socket[bytes] = watched.get_monitor_socket(events, f"inproc://{os.urandom(8).hex()}")
     return monitor
 
 
 def resolve(address: Address) -> Address:
-    """Return the address in numbers, since libzmq must be told its family. IPv4 wins, which 0.0.0.0 listens on."""
+    """Return the address in numbers, since libzmq must be told its family.
+
+    IPv4 is preferred, because a server on 0.0.0.0 has no other.
+    """
     if ":" in address.host:
         return address
     try:
