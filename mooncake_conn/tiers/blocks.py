@@ -1,31 +1,28 @@
-"""Blocks outside the pool: their keys, their bytes, and the way in and out. docs/tiers.md describes the format."""
+"""Blocks outside the pool: their keys, their stored form, and how it is verified. docs/tiers.md has the format."""
 
 import contextlib
-import os
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
-from ..pool import segment, transfer
 from ..pool.directory import block_name
-from ..pool.eviction import Priorities
-from ..pool.lease import BlockBatch, MissError, Outcome, discard, hold
-from ..pool.mapping import Bytes, kept_mapping
+from ..pool.lease import MissError, SegmentLease
+from ..pool.mapping import Bytes
+from ..pool.segment import MAX_BLOCK_BYTES
 from ..pool.store import Store
-from ..pool.threads import for_each
-from .base import Buffer
+from .base import Buffer, Tier
 
-# Stored blocks outlive releases, so reading them does not depend on the pool's format of the day.
+# Stored blocks outlive releases, so the code that reads them does not depend on the pool's current format.
 FORMAT_VERSION = 1
 PREFIX = f"mckv{FORMAT_VERSION}"  # Tiers keep each version's blocks apart under this name.
 _KEY = struct.Struct("<8sII16s32s")  # magic, version, length of the hash, namespace, hash
 _HEADER = struct.Struct(f"<{_KEY.size}sQQ48x")  # key, length of the payload, nonce
 _TRAILER = struct.Struct("<QQ")  # checksum, nonce
 
-BATCH_BLOCKS, BATCH_BYTES = 64, 8 << 20
+MAX_BATCH_BLOCKS = 64
 
 
 class Name(NamedTuple):
@@ -37,107 +34,87 @@ class Name(NamedTuple):
         return block_name(self.namespace, self.block_hash)
 
 
-def batch_size(block_bytes: int, batch_bytes: int = BATCH_BYTES) -> int:
-    """How many blocks to move in one call. While their size is unknown, one."""
-    return max(1, min(BATCH_BLOCKS, round(batch_bytes / block_bytes))) if block_bytes else 1
-
-
 class Payload(NamedTuple):
-    """A block on its way into the pool."""
+    """A block's KV on its way into the pool."""
 
+    name: Name
     num_bytes: int
-    checksum: int
-    fill: Callable[[Bytes], None]  # Writes the verified bytes to a slot, or raises BadFileError.
+    data: Bytes | None = None  # Already verified. None if it is still in the tier, for `load_payload_into` to read.
+    checksum: int = 0  # Of `data`.
 
 
-class BadFileError(Exception):
-    """Not an OSError, which the pool would take for a fault of its own."""
-
-
-def _checksum(name: Name, payload: Bytes) -> int:
-    return xxhash.xxh3_64_intdigest(payload.data, xxhash.xxh3_64_intdigest(_key_of(name)))
-
-
-def _key_of(name: Name) -> bytes:
-    return _KEY.pack(b"MCKVBLCK", FORMAT_VERSION, len(name.block_hash), *name)
+class UnreadableError(Exception):
+    """A block could not be loaded in place. This is no OSError, which the pool would take for a fault of its own."""
 
 
 def unpack(name: Name, stored: Buffer) -> Payload | None:
     """Return the payload if these bytes are the named block, whole and intact."""
-    data = np.frombuffer(stored, np.uint8)
-    payload = data[_HEADER.size : -_TRAILER.size]
-    if len(data) < _HEADER.size + _TRAILER.size or _HEADER.unpack_from(data.data)[:2] != (_key_of(name), len(payload)):
+    whole = np.frombuffer(stored, np.uint8)
+    if len(whole) < _HEADER.size + _TRAILER.size:
         return None
-    checksum, _ = _TRAILER.unpack_from(data.data, len(data) - _TRAILER.size)
-    if checksum != _checksum(name, payload):
+    data = whole[_HEADER.size : -_TRAILER.size]
+    key, num_bytes, _ = _HEADER.unpack_from(whole.data)
+    checksum, _ = _TRAILER.unpack_from(whole.data, len(whole) - _TRAILER.size)
+    if key != _key_of(name) or num_bytes != len(data) or checksum != _checksum(name, data):
         return None
-    return Payload(len(payload), checksum, lambda to: np.copyto(to, payload))
+    return Payload(name, num_bytes, data, checksum)
 
 
-def open_file(name: Name, path: str, files: contextlib.ExitStack) -> Payload:
-    """A payload that is read straight into its slot, and verified there. Raise BadFileError for any fault."""
-    try:
-        files.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
-        # Reading this much of each file first keeps a disk much busier than one call for each file does.
-        key, num_bytes, _ = _HEADER.unpack(os.pread(descriptor, _HEADER.size, 0))
-        if key != _key_of(name) or num_bytes > segment.MAX_BLOCK_BYTES:
-            raise BadFileError
-        # Asking for one more byte shows a file that is too long.
-        checksum, _ = _TRAILER.unpack(os.pread(descriptor, _TRAILER.size + 1, _HEADER.size + num_bytes))
-    except (OSError, struct.error):
-        raise BadFileError from None
+def load_header(tier: Tier, name: Name) -> Payload:
+    """Return a payload whose size is known and whose data is still in the tier. Raise UnreadableError for any fault."""
+    header = memoryview(bytearray(_HEADER.size))
+    _load_exactly(tier, name, 0, [header], _HEADER.size)
+    key, num_bytes, _ = _HEADER.unpack(header)
+    if key != _key_of(name) or num_bytes > MAX_BLOCK_BYTES:
+        raise UnreadableError
+    return Payload(name, num_bytes)
 
-    def fill(to: Bytes) -> None:
-        with contextlib.suppress(OSError):
-            if os.preadv(descriptor, [to.data], _HEADER.size) == num_bytes and _checksum(name, to) == checksum:
-                return
-        raise BadFileError
 
-    return Payload(num_bytes, checksum, fill)
+def load_payload_into(tier: Tier, name: Name, slot: Bytes) -> int:
+    """Read a payload into its slot, verify it there, and return its checksum. Raise UnreadableError for any fault."""
+    trailer = memoryview(bytearray(_TRAILER.size + 1))  # Only a block that is too long fills the spare byte.
+    _load_exactly(tier, name, _HEADER.size, [slot.data, trailer], len(slot) + _TRAILER.size)
+    stored_checksum, _ = _TRAILER.unpack_from(trailer)
+    checksum = _checksum(name, slot)
+    if checksum != stored_checksum:
+        raise UnreadableError
+    return checksum
 
 
 @contextlib.contextmanager
 def lend(store: Store, name: Name, *, verify: bool = True) -> Iterator[memoryview | None]:
-    """Yield a block of the pool in its stored form, which is the start of its segment. None if it is not intact."""
+    """Yield a block of the pool in its stored form, or None if it is missing or damaged."""
     with contextlib.ExitStack() as held:
         stored = None
         with store.attempt() as slots, contextlib.suppress(MissError):
             if slots:
-                file = held.enter_context(hold(slots, *name))
-                memory = kept_mapping(file)
-                payload = segment.payload_of(memory, segment.key_of(*name), verify=verify)
-                if payload is None:
-                    store.report(discard(slots, *name, file))
-                else:
-                    stored = memory[: _HEADER.size + len(payload) + _TRAILER.size].data.toreadonly()
+                lease = held.enter_context(SegmentLease(slots, name.namespace, name.block_hash))
+                stored = lease.content(verify=verify)
+                store.report(lease.reason)
         yield stored
 
 
-def land(
-    store: Store, namespace: bytes, hashes: Sequence[bytes], payloads: Sequence[Payload], stamps: Priorities
-) -> tuple[Outcome, int]:
-    """Write payloads to the pool. Also return how many were copied, which those that it had were not."""
-    batch = BlockBatch(namespace, hashes, [each.num_bytes for each in payloads])
-    outcome = Outcome()
-    num_copied = 0
-    with transfer.writing(store, batch, stamps, outcome) as leases:
-        for span, lease in leases:
-            slots = lease.payloads()
-            _fill(payloads[span], slots)
-            num_copied += len(slots)
-            lease.commit([each.checksum for each in payloads[span]])
-    return outcome, num_copied
-
-
-def _fill(payloads: Sequence[Payload], slots: dict[int, Bytes]) -> None:
-    indices = list(slots)
-    num_bytes = sum(map(len, slots.values()))
-    for_each(lambda offset: payloads[indices[offset]].fill(slots[indices[offset]]), len(indices), num_bytes)
-
-
-def most_held_bytes(store: Store) -> int:
-    """How much of the pool one call to a tier may keep locked, since the call may never return."""
+def max_locked_bytes(store: Store) -> int:
+    """Return how much of the pool one call to a tier may keep locked. It is little, since the call may never return."""
     with store.attempt() as slots:
         if slots:
             return slots.table.capacity // 8
     return 0
+
+
+def _load_exactly(tier: Tier, name: Name, offset: int, destinations: list[memoryview], num_bytes: int) -> None:
+    try:
+        num_read = tier.load_into(name.key, offset, destinations)
+    except Exception:  # Client libraries raise errors of every kind.
+        raise UnreadableError from None
+    if num_read != num_bytes:
+        raise UnreadableError
+
+
+def _checksum(name: Name, data: Bytes) -> int:
+    seed = xxhash.xxh3_64_intdigest(_key_of(name))
+    return xxhash.xxh3_64_intdigest(data.data, seed)
+
+
+def _key_of(name: Name) -> bytes:
+    return _KEY.pack(b"MCKVBLCK", FORMAT_VERSION, len(name.block_hash), name.namespace, name.block_hash)

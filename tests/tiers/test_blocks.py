@@ -10,7 +10,9 @@ import pytest
 import xxhash
 
 from mooncake_conn.pool.index import Group
-from mooncake_conn.tiers import blocks
+from mooncake_conn.settings import parse_tier
+from mooncake_conn.tiers import Context, blocks
+from mooncake_conn.tiers.backends.folder import FolderTier
 from mooncake_conn.tiers.blocks import Name
 from tests.tiers.hosts import BarePool
 
@@ -43,19 +45,21 @@ def test_a_new_block_has_the_documented_layout():
     assert stored[228:236] == checksum.to_bytes(8, "little")
 
 
-def filled(payload):
-    payload.fill(slot := np.empty(payload.num_bytes, np.uint8))
-    return bytes(slot)
-
-
-@pytest.mark.parametrize("way", ["buffer", "file"])
+@pytest.mark.parametrize("way", ["buffer", "in place"])
 def test_no_changed_bit_cut_or_other_name_gives_another_payload(tmp_path, way):
+    tier = FolderTier(parse_tier(f"file://{tmp_path}"), Context())
+    folder = tmp_path / "mckv1/11"
+    folder.mkdir(parents=True)
+
     def read(name, stored):
         if way == "buffer":
-            return (payload := blocks.unpack(name, stored)) and filled(payload)
-        (tmp_path / "block").write_bytes(stored)
-        with contextlib.suppress(blocks.BadFileError), contextlib.ExitStack() as files:
-            return filled(blocks.open_file(name, str(tmp_path / "block"), files))
+            payload = blocks.unpack(name, stored)
+            return payload and bytes(payload.data)
+        (folder / name.key).write_bytes(stored)
+        with contextlib.suppress(blocks.UnreadableError):
+            slot = np.empty(blocks.load_header(tier, name).num_bytes, np.uint8)
+            blocks.load_payload_into(tier, name, slot)
+            return bytes(slot)
         return None
 
     stored = STORED.read_bytes()

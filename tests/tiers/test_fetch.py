@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -17,12 +18,12 @@ from mooncake_conn.pool.directory import TABLE_NAME
 from mooncake_conn.pool.index import Group, alignment
 from mooncake_conn.pool.table import hash_keys
 from mooncake_conn.settings import parse_tier
-from mooncake_conn.tiers import Context, Tier, blocks, turns
-from mooncake_conn.tiers.backends.folder import FolderTier
+from mooncake_conn.tiers import Batching, Context, Tier, blocks, locks
+from mooncake_conn.tiers.backends.folder import MIN_LOAD_INTO_BYTES, FolderTier
 from mooncake_conn.tiers.blocks import Name
 from mooncake_conn.tiers.mover.fetch import Fetch
-from mooncake_conn.tiers.mover.tier_client import MIN_IN_PLACE_BYTES, TierClient
-from tests.tiers.hosts import NAMESPACE, BarePool, chain, wait_until
+from mooncake_conn.tiers.mover.tier_client import TierClient
+from tests.tiers.hosts import NAMESPACE, BarePool, chain, fetch_request, wait_until
 
 HASHES = chain("a", 40)
 FULL = [(Group(), [[NAMESPACE]])]
@@ -74,16 +75,16 @@ def pool():
         yield made
 
 
-def connect(pool, tier, counts=None):
-    lane = TierClient(tier, pool.store, counts or Counters(), lambda: None)
-    lane.start()
-    assert lane.wait_for_start(60)
-    return lane
+def connect(pool, tier, counters=None):
+    client = TierClient(tier, pool.store, Counters() if counters is None else counters, lambda: None)
+    client.start()
+    assert client.wait_for_start(60)
+    return client
 
 
 def fetch(pool, *tiers, groups=FULL, start=0, limit=40):
-    lanes = [tier if isinstance(tier, TierClient) else connect(pool, tier) for tier in tiers]
-    made = Fetch(pool.store, lanes, time.monotonic() + 60, HASHES[:limit], start, groups)
+    clients = [tier if isinstance(tier, TierClient) else connect(pool, tier) for tier in tiers]
+    made = Fetch(pool.store, clients, fetch_request(HASHES, start, limit, groups), time.monotonic() + 60)
     made.run()
     return made
 
@@ -151,25 +152,27 @@ def test_a_state_lost_between_lookup_and_load_falls_back_to_an_earlier_one(pool)
 def test_a_tier_that_hangs_is_left_behind_and_then_skipped(pool):
     frozen, thaw = MemoryTier(timeout=0.05).fill(range(40)), threading.Event()
     frozen.contains = lambda keys: thaw.wait() and []
-    lane = connect(pool, frozen)
-    fetch(pool, lane, MemoryTier().fill(range(7)))
+    client = connect(pool, frozen)
+    fetch(pool, client, MemoryTier().fill(range(7)))
     assert pool.held(HASHES) == list(range(7))
-    wait_until(lambda: lane.check_overdue() or not lane.is_live)
+    wait_until(lambda: client.check_overdue() or not client.is_live)
     thaw.set()
 
 
 def test_a_hit_that_outlasts_the_deadline_keeps_its_head_and_is_reported(pool, caplog):
-    tier, counts = MemoryTier().fill(range(40)), Counters()
-    made = Fetch(pool.store, [connect(pool, tier, counts)], time.monotonic() + 60, HASHES, 0, FULL)
-    land = made._land
+    class ExpiringCounters(Counters):
+        """Ends the fetch's time as soon as it has copied a block."""
 
-    def land_late(*arguments):
-        made.deadline = time.monotonic()
-        return land(*arguments)
+        def add(self, name, amount, label=None):
+            super().add(name, amount, label)
+            if name == "tier_fetched_blocks":
+                made.deadline = time.monotonic()
 
-    made._land = land_late
+    counters = ExpiringCounters()
+    client = connect(pool, MemoryTier().fill(range(40)), counters)
+    made = Fetch(pool.store, [client], fetch_request(HASHES), time.monotonic() + 60)
     made.run()
-    assert pool.held(HASHES) == [0] and counts.take()["memory://", "timeouts"] == 1
+    assert pool.held(HASHES) == [0] and counters.take()["tier_timeouts", "memory://"] == 1
     assert "raise `timeout`" in caplog.text
 
 
@@ -204,24 +207,68 @@ def test_a_hit_that_another_mover_is_copying_is_not_copied_again(pool):
 
 
 def test_a_stopped_mover_costs_the_others_no_hit(pool):
-    lane = connect(pool, MemoryTier().fill(range(40)))
+    client = connect(pool, MemoryTier().fill(range(40)))
     with pool.store.directory.open(TABLE_NAME) as table:
-        assert turns.try_take(table, turns.byte_of(hash_keys(HASHES).item(-1)))
-        Fetch(pool.store, [lane], time.monotonic() + 6, HASHES, 0, FULL).run()
+        assert locks.try_lock(table, locks.fetch_byte(hash_keys(HASHES).item(-1)))
+        Fetch(pool.store, [client], fetch_request(HASHES), time.monotonic() + 6).run()
     assert len(pool.held(HASHES)) == 40
 
 
 def test_a_folders_large_blocks_skip_the_buffers_once_their_size_is_known(tmp_path):
     tier = FolderTier(parse_tier(f"file://{tmp_path}?timeout=60"), Context())
-    with contextlib.closing(BarePool(block_bytes=MIN_IN_PLACE_BYTES)) as pool:
+    with contextlib.closing(BarePool(block_bytes=MIN_LOAD_INTO_BYTES)) as pool:
         pool.put(HASHES)
-        (lane := connect(pool, tier)).outbox.offer(Name(NAMESPACE, each) for each in HASHES)
-        lane.outbox.drain(60)
+        client = connect(pool, tier)
+        client.write_queue.offer(Name(NAMESPACE, each) for each in HASHES)
+        client.write_queue.drain(60)
         maintenance.clear(pool.store.attach())
-        fetch(pool, lane, limit=1)
+        fetch(pool, client, limit=1)
         tier.load = None
-        fetch(pool, lane)
+        fetch(pool, client)
         assert len(pool.held(HASHES)) == 40
+
+
+class InPlaceTier(MemoryTier):
+    batching = Batching(min_load_into_bytes=1)
+
+    def load_into(self, key, offset, destinations):
+        source = io.BytesIO(self.blocks[key][offset:])
+        return sum(source.readinto(destination) for destination in destinations)
+
+
+def test_any_tier_can_load_in_place(pool):
+    tier = InPlaceTier().fill(range(40), A).fill(range(40), B)
+    counters = Counters()
+    client = connect(pool, tier, counters)
+    for limit in (1, 40):  # The first load learns the size of a block.
+        fetch(pool, client, groups=[(Group(), [[A, B]])], limit=limit)
+    assert pool.held(HASHES, A) == pool.held(HASHES, B) == list(range(40))
+    assert len(tier.loaded) == 1 and counters.take()["tier_fetched_blocks", "memory://"] == 80
+
+
+@pytest.mark.parametrize("failing_offset", [0, 128], ids=["header", "payload"])
+@pytest.mark.parametrize("fault", ["raises", "reads nothing", "only claims to read"])
+def test_a_block_that_cannot_be_loaded_in_place_is_loaded_plainly(pool, fault, failing_offset):
+    tier = InPlaceTier().fill(range(12))
+    victim = Name(NAMESPACE, HASHES[5]).key
+    load_into = tier.load_into
+
+    def faulty_load_into(key, offset, destinations):
+        if (key, offset) != (victim, failing_offset):
+            return load_into(key, offset, destinations)
+        if fault == "raises":
+            raise OSError("the server went away")
+        if fault == "reads nothing":
+            return 0
+        return load_into(key, offset, [memoryview(bytearray(len(each))) for each in destinations])
+
+    tier.load_into = faulty_load_into
+    counters = Counters()
+    client = connect(pool, tier, counters)
+    for limit in (1, 40):
+        fetch(pool, client, limit=limit)
+    assert pool.held(HASHES) == list(range(12)) and victim in tier.loaded
+    assert counters.take() == {("tier_fetched_blocks", "memory://"): 12, ("tier_fetched_bytes", "memory://"): 240_000}
 
 
 def test_a_tier_that_lost_the_head_of_a_chain_gets_it_back_from_the_pool(pool):
@@ -239,7 +286,7 @@ group_kinds = st.builds(Group, st.sampled_from([1, 2, 4]), st.sampled_from([None
 
 def test_the_pool_ends_up_with_the_longest_hit_that_was_possible(pool):
     tier = MemoryTier()
-    lane = connect(pool, tier)
+    client = connect(pool, tier)
 
     @settings(max_examples=60, deadline=None, suppress_health_check=list(HealthCheck))
     @given(group_kinds, group_kinds, st.tuples(*[subsets] * 4), st.integers(0, 12), st.integers(13, 40))
@@ -259,7 +306,7 @@ def test_the_pool_ends_up_with_the_longest_hit_that_was_possible(pool):
             ends = range(0, limit + 1, alignment([first, second]))
             return max(end for end in ends if all(serves(*group, end) for group in groups))
 
-        fetch(pool, lane, groups=groups, start=start, limit=limit)
+        fetch(pool, client, groups=groups, start=start, limit=limit)
         assert longest_hit({at: pool.held(HASHES, at) for at in stored}) == longest_hit(stored)
 
     check()

@@ -13,9 +13,8 @@ import pytest
 from mooncake_conn.settings import parse_tier
 from mooncake_conn.tiers import Context, TierError
 from mooncake_conn.tiers.backends import folder
-from mooncake_conn.tiers.backends.folder import FolderTier
+from mooncake_conn.tiers.backends.folder import MIN_LOAD_INTO_BYTES, FolderTier
 from mooncake_conn.tiers.blocks import Name
-from mooncake_conn.tiers.mover.tier_client import MIN_IN_PLACE_BYTES
 from tests.conftest import require
 from tests.tiers.hosts import NAMESPACE, chain, wait_until
 
@@ -162,7 +161,7 @@ def test_a_folder_that_is_unusable_at_first_and_deleted_later_heals(tmp_path, st
 
 @pytest.mark.parametrize("fault", [None, "damaged", "cut", "small pool"])
 def test_large_blocks_that_are_read_in_place_are_verified_and_keep_their_order(tmp_path, start_host, fault):
-    hashes, url, size = chain("a", 12), f"file://{tmp_path}?timeout=60", {"block_bytes": MIN_IN_PLACE_BYTES}
+    hashes, url, size = chain("a", 12), f"file://{tmp_path}?timeout=60", {"block_bytes": MIN_LOAD_INTO_BYTES}
     writer = start_host(url, **size)
     writer.save(hashes)
     writer.wait_for_count("written_blocks", 12)
@@ -176,7 +175,7 @@ def test_large_blocks_that_are_read_in_place_are_verified_and_keep_their_order(t
 
 
 @pytest.mark.tier
-@pytest.mark.parametrize("block_bytes", [1000, MIN_IN_PLACE_BYTES])
+@pytest.mark.parametrize("block_bytes", [1000, MIN_LOAD_INTO_BYTES])
 def test_a_read_that_never_returns_costs_the_timeout_and_hits_resume(tmp_path, start_host, caplog, block_bytes):
     """Opening a pipe blocks as a read on a dead NFS server does."""
     hashes, host = chain("a", 4), start_host(f"file://{tmp_path}?timeout=60", block_bytes=block_bytes)
@@ -257,7 +256,8 @@ def test_a_whole_mount_that_is_stale_is_an_outage(tmp_path):
 
 
 def test_a_namespace_whose_blocks_change_size_still_hits(tmp_path, start_host):
-    url, sizes = f"file://{tmp_path}?timeout=60", (MIN_IN_PLACE_BYTES + 8, MIN_IN_PLACE_BYTES, MIN_IN_PLACE_BYTES + 16)
+    url = f"file://{tmp_path}?timeout=60"
+    sizes = [MIN_LOAD_INTO_BYTES + 8, MIN_LOAD_INTO_BYTES, MIN_LOAD_INTO_BYTES + 16]
     writer, reader = start_host(url), start_host(url)
     for number, size in enumerate(sizes, 1):
         writer.block_bytes = reader.block_bytes = size

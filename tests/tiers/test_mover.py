@@ -45,19 +45,19 @@ def test_a_request_waits_for_the_timeout_and_no_longer(tmp_path, start_host, mon
     host.mover.process.send_signal(signal.SIGSTOP)
     with monkeypatch.context() as patch:
         patch.setattr(mover.supervisor, "time", clock)
-        ticket = host.start_fetch(HASHES)
+        handle = host.start_fetch(HASHES)
         clock.monotonic = lambda: seconds - 0.01
-        was_pending = host.mover.is_pending(ticket)
+        was_pending = host.mover.is_pending(handle)
         clock.monotonic = lambda: seconds
-        is_pending = host.mover.is_pending(ticket)
+        is_pending = host.mover.is_pending(handle)
     host.mover.process.send_signal(signal.SIGCONT)
     assert was_pending and not is_pending
 
 
 def test_many_requests_for_one_prefix_copy_it_once(url, start_host):
     reader = start_host(url).wait_for_tiers()
-    tickets = [reader.start_fetch(HASHES + chain(number, 2)) for number in range(20)]
-    wait_until(lambda: not any(map(reader.mover.is_pending, tickets)))
+    handles = [reader.start_fetch(HASHES + chain(number, 2)) for number in range(20)]
+    wait_until(lambda: not any(map(reader.mover.is_pending, handles)))
     assert reader.held(HASHES) == WHOLE and reader.count("fetched_blocks") == 8
 
 
@@ -65,10 +65,10 @@ def test_a_killed_child_is_replaced(url, start_host, caplog):
     reader = start_host(url).wait_for_tiers()
     first = reader.mover.process
     first.send_signal(signal.SIGSTOP)
-    ticket = reader.start_fetch(HASHES)
+    handle = reader.start_fetch(HASHES)
     first.kill()
     wait_until(lambda: reader.mover.process is not first)
-    assert not reader.mover.is_pending(ticket)
+    assert not reader.mover.is_pending(handle)
     assert reader.wait_for_tiers().fetch(HASHES) == WHOLE
     (warning,) = [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
     assert warning == (
@@ -83,8 +83,8 @@ def test_a_frozen_child_blocks_nothing_and_is_replaced(url, start_host, monkeypa
     first = reader.mover.process
     monkeypatch.setattr(mover.supervisor, "QUIET_SECONDS", 1)
     monkeypatch.setattr(mover.supervisor, "STUCK_SECONDS", 5)
-    heard = reader.mover._trusted_until
-    wait_until(lambda: reader.mover._trusted_until < heard, "a heartbeat under the new limits")
+    reader.save(chain("new", 1))
+    reader.wait_for_count("written_blocks", 1)  # That count came in a message under the new limits.
     first.send_signal(signal.SIGSTOP)
 
     assert reader.fetch(HASHES) == []
@@ -99,12 +99,14 @@ def test_a_frozen_child_blocks_nothing_and_is_replaced(url, start_host, monkeypa
     wait_until(lambda: reader.fetch(HASHES) == WHOLE)
 
 
-def test_a_cancelled_ticket_is_done_and_too_many_requests_do_not_wait(url, start_host, monkeypatch):
+def test_a_cancelled_handle_is_done_and_too_many_requests_do_not_wait(url, start_host, monkeypatch):
     monkeypatch.setattr(mover.supervisor, "MAX_PENDING_FETCHES", 2)
     reader = start_host(url).wait_for_tiers()
     reader.mover.process.send_signal(signal.SIGSTOP)
     first, second, third = (reader.start_fetch(chain(number, 4)) for number in range(3))
+    assert reader.mover.num_pending_fetches == 2
     reader.mover.cancel(first)
+    assert reader.mover.num_pending_fetches == 1
     assert (reader.mover.is_pending(first), reader.mover.is_pending(second), third) == (False, True, None)
     reader.mover.process.send_signal(signal.SIGCONT)
     assert reader.fetch(HASHES) == WHOLE

@@ -9,17 +9,19 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from ...pool.directory import BLOCK_NAME, File
 from ...settings import Share, TierUrl, format_size, parse_size
-from ..base import Buffer, Context, Tier, TierError
+from ..base import Batching, Buffer, Context, Tier, TierError
 from ..blocks import PREFIX
 
 DEFAULT_CAPACITY = "10%"
-EVICT_TO = 0.9  # Of the capacity. Evicting lists the whole folder, so it makes room for many writes.
+EVICT_TO = 0.9  # The share of the capacity that eviction leaves. It lists the whole folder, so it must be rare.
 MAX_WRITERS = 4  # Threads of one mover.
+MIN_LOAD_INTO_BYTES = 512 << 10  # Smaller files gain more from being read ahead on several threads.
 LOCK_SECONDS = 30.0
 STALE_DRAFT_SECONDS = 600
 MAX_FILE_BYTES = 1 << 33
@@ -27,12 +29,21 @@ _DISK_BLOCK_BYTES = 4096
 _GONE = (errno.ENOENT, errno.ESTALE)  # NFS gives the second for a file that another host has deleted.
 
 
-def _charge(num_bytes: int) -> int:
+class _BlockFile(NamedTuple):
+    used_at_ns: int
+    num_bytes: int
+    path: str
+
+
+def _disk_bytes(num_bytes: int) -> int:
+    """Return the room that a file takes on disk."""
     return -(-num_bytes // _DISK_BLOCK_BYTES) * _DISK_BLOCK_BYTES
 
 
 class FolderTier(Tier):
-    """The file `usage` holds an upper bound on the bytes stored. A writer raises it under its lock before writing, and
+    """Keeps each block in a file. A writer fills a draft, and then renames it.
+
+    The file `usage` holds an upper bound on the bytes stored. A writer raises it under its lock before writing, and
     only a count of the files lowers it, so a writer that is killed cannot break the capacity.
     """
 
@@ -48,9 +59,11 @@ class FolderTier(Tier):
             raise ValueError(f"its capacity is wrong: {error}") from None
         self._root = os.path.join(url.path, PREFIX)
         self._drafts = os.path.join(self._root, "drafts")
-        self._file_mode, self._folder_mode = (0o600, 0o700) if context.group is None else (0o660, 0o2770)
+        self._file_mode = 0o600 if context.group is None else 0o660
         self._has_counted = False
-        self._large_step = threading.Lock()
+        self._large_write = threading.Lock()
+        num_writers = min(MAX_WRITERS, len(os.sched_getaffinity(0)))
+        self.batching = Batching(num_writers=num_writers, min_load_into_bytes=MIN_LOAD_INTO_BYTES)
 
     def connect(self) -> None:
         if self.context.may_create:
@@ -71,36 +84,43 @@ class FolderTier(Tier):
             )
 
     def contains(self, keys: Sequence[str]) -> list[bool]:
-        found = [self._touch(self.path_of(key)) for key in keys]
+        found = [self._touch(self._path_of(key)) for key in keys]
         if not all(found):
             self.connect()  # The folder may have been deleted, or replaced by someone else's.
         return found
 
     def load(self, keys: Sequence[str]) -> list[Buffer | None]:
-        return [self._read(self.path_of(key)) for key in keys]
+        return [self._read(self._path_of(key)) for key in keys]
+
+    def load_into(self, key: str, offset: int, destinations: Sequence[memoryview]) -> int:
+        with File(os.open(self._path_of(key), os.O_RDONLY)) as file:
+            return os.preadv(file.fd, destinations, offset)
 
     def save(self, blocks: Mapping[str, memoryview]) -> None:
         capacity = self._capacity
         if isinstance(capacity, Share):
             capacity = int(capacity.fraction * shutil.disk_usage(self._root).total)
-        # Drafts cannot be evicted, so this process's threads keep theirs few, to leave room for other writers'.
-        waiting, share = list(blocks), capacity * (1 - EVICT_TO) / MAX_WRITERS
+        # Drafts cannot be evicted. Each thread therefore writes only a little at a time, which leaves room for other
+        # writers' drafts, and blocks that are larger than that are written one at a time.
+        max_draft_bytes = capacity * (1 - EVICT_TO) / MAX_WRITERS
+        waiting = list(blocks)
         while waiting:
-            totals = np.cumsum([_charge(len(blocks[key])) for key in waiting])
-            count = max(1, int((totals <= share).sum()))
-            with self._large_step if totals[0] > share else contextlib.nullcontext():
+            totals = np.cumsum([_disk_bytes(len(blocks[key])) for key in waiting])
+            count = max(1, int((totals <= max_draft_bytes).sum()))
+            is_large = totals[0] > max_draft_bytes
+            with self._large_write if is_large else contextlib.nullcontext():
                 self._write({key: blocks[key] for key in waiting[:count]}, capacity)
             del waiting[:count]
 
     def remove(self, keys: Sequence[str]) -> None:
         for key in keys:
-            _unlink(self.path_of(key))
+            _unlink(self._path_of(key))
 
     def clear(self, prefix: str) -> int:
         paths = [entry.path for entry in self._block_files() if entry.name.startswith(prefix)]
         return sum(map(_unlink, paths))
 
-    def path_of(self, key: str) -> str:
+    def _path_of(self, key: str) -> str:
         return f"{self._root}/{key[-2:]}/{key}"
 
     def _is_own_user(self, user: int) -> bool:
@@ -113,13 +133,14 @@ class FolderTier(Tier):
     def _make_folder(self, path: str) -> None:
         if os.path.isdir(path):
             return
-        if not os.path.lexists(parent := os.path.dirname(path)):
+        parent = os.path.dirname(path)
+        if not os.path.lexists(parent):
             self._make_folder(parent)
         with contextlib.suppress(FileExistsError):
             os.mkdir(path, 0o700)
             if self.context.group is not None:
                 os.chown(path, -1, self.context.group)
-                os.chmod(path, self._folder_mode)
+                os.chmod(path, 0o2770)
 
     def _open(self, path: str, flags: int) -> int:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | flags, self._file_mode)
@@ -130,6 +151,7 @@ class FolderTier(Tier):
 
     @staticmethod
     def _touch(path: str) -> bool:
+        """Mark a file as used, and return whether it is there."""
         try:
             os.utime(path)
         except OSError as error:
@@ -146,7 +168,7 @@ class FolderTier(Tier):
         self._make_folder(self._drafts)
         with contextlib.ExitStack() as cleanup:
             drafts = []
-            with self._reserve(sum(_charge(len(block)) for block in blocks.values()), capacity):
+            with self._reserve(sum(_disk_bytes(len(block)) for block in blocks.values()), capacity):
                 for key, block in blocks.items():
                     path = f"{self._drafts}/{os.urandom(16).hex()}"
                     file = cleanup.enter_context(open(self._open(path, os.O_EXCL), "wb"))
@@ -156,8 +178,8 @@ class FolderTier(Tier):
             for key, path, file in drafts:
                 file.write(blocks[key])
                 file.close()
-                self._make_folder(os.path.dirname(self.path_of(key)))
-                os.replace(path, self.path_of(key))
+                self._make_folder(os.path.dirname(self._path_of(key)))
+                os.replace(path, self._path_of(key))
 
     @contextlib.contextmanager
     def _reserve(self, num_bytes: int, capacity: int) -> Iterator[None]:
@@ -182,20 +204,21 @@ class FolderTier(Tier):
 
     def _evict(self, limit: int, target: int) -> int:
         """Count the bytes stored. Past `limit`, delete the least recently used blocks. Return what is left."""
-        used, files = 0, []
+        used = 0
+        files = []
         # Drafts come first: one that is renamed meanwhile is then counted twice, and never missed.
         for status, path in _statuses(_entries(self._drafts)):
             if time.time() - status.st_mtime < STALE_DRAFT_SECONDS or not _unlink(path):
-                used += _charge(status.st_size)
+                used += _disk_bytes(status.st_size)
         for status, path in _statuses(self._block_files()):
-            files.append((status.st_mtime_ns, _charge(status.st_size), path))
-            used += files[-1][1]
+            files.append(_BlockFile(status.st_mtime_ns, _disk_bytes(status.st_size), path))
+        used += sum(file.num_bytes for file in files)
         if used > limit:
-            for _, num_bytes, path in sorted(files):
+            for file in sorted(files):
                 if used <= min(limit, target):
                     break
-                _unlink(path)
-                used -= num_bytes
+                _unlink(file.path)
+                used -= file.num_bytes
         return used
 
     def _block_files(self) -> Iterator[os.DirEntry[str]]:

@@ -10,11 +10,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...settings import Share, TierUrl, format_size, parse_address, parse_size
-from ..base import Buffer, Context, Tier, TierError, require_extra
+from ..base import Batching, Buffer, Context, Tier, TierError, require_extra
 from ..blocks import PREFIX
 
 DEFAULT_PORT = 50051
 DEFAULT_BUFFER = "512MiB"
+MAX_LOAD_BYTES = 32 << 20
+LOADS_PER_BUFFER = 28  # Three for each of the mover's eight fetches, and the rest for writes.
 
 _ERRORS = {
     -200: "the store has no room. Lend it memory with mooncake_client",
@@ -34,9 +36,12 @@ class MooncakeTier(Tier):
         if not re.fullmatch(r"[\w/-]*", url.path, re.ASCII):
             raise ValueError("use letters, digits, dashes and underscores in its prefix")
         self._prefix = "/".join([*filter(None, url.path.split("/")), PREFIX, ""])
-        if isinstance(size := parse_size(url.options.get("buffer", DEFAULT_BUFFER)), Share):
+        size = parse_size(url.options.get("buffer", DEFAULT_BUFFER))
+        if isinstance(size, Share):
             raise ValueError(f"give its buffer as a size, such as {DEFAULT_BUFFER}")
-        self.buffer_bytes = size
+        self._buffer_bytes = size
+        # Loads take turns, so a few large ones are faster than many small ones.
+        self.batching = Batching(load_bytes=min(size // LOADS_PER_BUFFER, MAX_LOAD_BYTES), num_loads_ahead=2)
         require_extra("mooncake", "mooncake")
         self._client: Any = None
         self._loading = threading.Lock()  # A call spins while it waits, so a second one only takes a core away.
@@ -64,7 +69,7 @@ class MooncakeTier(Tier):
         # The client gives None for every kind of failure, and only a block that is gone is a plain miss.
         failed = [key for key, handle in zip(keys, handles, strict=True) if handle is None]
         if failed and any(self.contains(failed)):
-            raise TierError(f"{_ERRORS[-800]}, and that `buffer` ({format_size(self.buffer_bytes)}) holds 40 blocks")
+            raise TierError(f"{_ERRORS[-800]}, and that `buffer` ({format_size(self._buffer_bytes)}) holds 40 blocks")
         return [None if handle is None else memoryview(handle) for handle in handles]
 
     def save(self, blocks: Mapping[str, memoryview]) -> None:
@@ -100,17 +105,24 @@ class MooncakeTier(Tier):
                 fix = "This client needs CUDA. On a host without it, uninstall that and use the extra `mooncake`"
             raise TierError(f"{error}. {fix}") from None
 
-        client, option = MooncakeDistributedStore(), self.url.options.get
-        host, metadata = option("host", own_address), option("metadata", "P2PHANDSHAKE")
-        transport = option("protocol", "tcp"), option("devices", "")
-        # It lends no memory of its own, since those blocks would go with the engine.
-        _checked(client.setup(host, metadata, 0, self.buffer_bytes, *transport, str(self._master)))
+        options = self.url.options
+        client = MooncakeDistributedStore()
+        status = client.setup(
+            options.get("host", own_address),
+            options.get("metadata", "P2PHANDSHAKE"),
+            0,  # It lends no memory of its own, since those blocks would go with the engine.
+            self._buffer_bytes,
+            options.get("protocol", "tcp"),
+            options.get("devices", ""),
+            str(self._master),
+        )
+        _checked(status)
         return client
 
 
 @functools.cache
 def _silence_native_log() -> None:
-    """Even at its quietest the client logs a line for each block that fails. Python's own errors still show."""
+    """Discard the client's log, which at its quietest has a line for each failed block. Python's errors still show."""
     sys.stderr = os.fdopen(os.dup(2), "w", buffering=1)
     with open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), 2)

@@ -4,7 +4,8 @@
 `circuit_breaker` and a `write_queue`, and each request has a `fetch`.
 """
 
+from .ipc import FetchRequest
 from .metrics import COUNTERS, counter_keys
-from .supervisor import FetchHandle, FetchRequest, Mover
+from .supervisor import FetchHandle, Mover
 
 __all__ = ["COUNTERS", "FetchHandle", "FetchRequest", "Mover", "counter_keys"]

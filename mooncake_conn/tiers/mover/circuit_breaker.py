@@ -14,11 +14,12 @@ from ..blocks import Name
 T = TypeVar("T")
 
 CONNECT_SECONDS = 10.0
-MIN_RETRY_SECONDS, MAX_RETRY_SECONDS = 0.5, 10.0
+MIN_RETRY_SECONDS = 0.5
+MAX_RETRY_SECONDS = 10.0
 
 
-class Calls:
-    """The calls that are under way, since one that hangs cannot say so itself."""
+class Watchdog:
+    """Keeps the deadline of each call that is under way, since a call that hangs cannot say so itself."""
 
     def __init__(self) -> None:
         self._due_by_thread: dict[int, float] = {}
@@ -32,13 +33,14 @@ class Calls:
             del self._due_by_thread[threading.get_ident()]
 
     def is_any_overdue(self) -> bool:
-        return min(self._due_by_thread.copy().values(), default=float("inf")) < time.monotonic()
+        now = time.monotonic()
+        return any(due_at < now for due_at in self._due_by_thread.copy().values())
 
 
 class CircuitBreaker:
-    """A thread retries a skipped tier, so that no request has to."""
+    """Tracks whether a tier is connected. Its own thread reconnects a skipped tier, so that no request has to."""
 
-    def __init__(self, tier: Tier, counts: Counters, on_change: Callable[[], None]) -> None:
+    def __init__(self, tier: Tier, counters: Counters, on_change: Callable[[], None]) -> None:
         self.tier = tier
         self.label = tier.url.label
         self.is_live = False
@@ -46,33 +48,36 @@ class CircuitBreaker:
         self.num_outages = 0
         self.changed = threading.Condition()
         self.on_change = on_change
-        self._counts = counts
+        self._counters = counters
         self._faults = FaultLog()
-        self._calls = Calls()
+        self.watchdog = Watchdog()
         self._retry_seconds = MIN_RETRY_SECONDS
         self._retry_at = 0.0
 
     @property
     def is_wanted(self) -> bool:
+        """Whether requests should wait for this tier."""
         return self.is_live or self.is_starting
 
     def start(self) -> None:
         threading.Thread(target=self._keep_connected, daemon=True).start()
 
     def count(self, **increases: float) -> None:
+        """Add to this tier's counters, named without their prefix."""
         for name, amount in increases.items():
-            self._counts.add(f"tier_{name}", amount, self.label)
+            self._counters.add(f"tier_{name}", amount, self.label)
 
     def warn(self, kind: str, message: str) -> None:
         self._faults.warn(kind, f"Tier {self.label} {message}")
 
     def wait_for_start(self, timeout: float) -> bool:
+        """Wait for the first attempt to connect, and return whether the tier is connected."""
         with self.changed:
             self.changed.wait_for(lambda: not self.is_starting, timeout)
         return self.is_live
 
     def check_overdue(self) -> None:
-        if self._calls.is_any_overdue():
+        if self.watchdog.is_any_overdue():
             self._skip(TierError(TOO_SLOW))
 
     def retry_now(self) -> None:
@@ -80,15 +85,13 @@ class CircuitBreaker:
             self._retry_at = 0.0
             self.changed.notify_all()
 
-    def watched(self, call: Callable[[], T], timeout: float) -> T:
-        with self._calls.due_in(timeout):
-            return call()
-
     def ask(self, method: Callable[[Sequence[str]], Sequence[T]], names: Sequence[Name]) -> Sequence[T] | None:
+        """Return a method's answer for each block, or None if the tier is skipped. A fault makes it skipped."""
         if not self.is_live:
             return None
         try:
-            answers = self.watched(lambda: list(method([name.key for name in names])), self.tier.url.timeout)
+            with self.watchdog.due_in(self.tier.url.timeout):
+                answers = list(method([name.key for name in names]))
             if len(answers) != len(names):
                 raise TierError(f"it gave {len(answers)} answers for {len(names)} keys")
         except Exception as error:  # Client libraries raise errors of every kind.
@@ -102,9 +105,11 @@ class CircuitBreaker:
             if not self.is_wanted:
                 return
             now = time.monotonic()
-            if now - self._retry_at > 2 * MAX_RETRY_SECONDS:  # Otherwise it is flapping, and the pauses go on growing.
+            # A tier that fails again soon after its last outage is flapping, and its pauses go on growing.
+            if now - self._retry_at > 2 * MAX_RETRY_SECONDS:
                 self._retry_seconds = MIN_RETRY_SECONDS
-            self.is_live = self.is_starting = False
+            self.is_live = False
+            self.is_starting = False
             self._retry_at = now + self._retry_seconds
             self.num_outages += 1
             self.count(outages=1)
@@ -113,7 +118,7 @@ class CircuitBreaker:
         self.on_change()
 
     def _warn_of(self, error: Exception) -> None:
-        # An outage is one warning, however its symptoms change. A refusal says something new.
+        # An outage gets one warning, however its symptoms change. Each new reason for a refusal gets its own.
         kind = str(error) if isinstance(error, RefusedError) else "outage"
         self.warn(kind, f"is skipped, so its blocks miss until it works again: {describe(error)}.")
 
@@ -124,8 +129,9 @@ class CircuitBreaker:
                     self.changed.wait(None if self.is_live else self._retry_at - time.monotonic())
                 self._retry_seconds = min(2 * self._retry_seconds, MAX_RETRY_SECONDS)
             try:
-                self.watched(self.tier.connect, max(CONNECT_SECONDS, self.tier.url.timeout))
-                if self._calls.is_any_overdue():  # An earlier call still holds its thread.
+                with self.watchdog.due_in(max(CONNECT_SECONDS, self.tier.url.timeout)):
+                    self.tier.connect()
+                if self.watchdog.is_any_overdue():  # An earlier call still holds its thread.
                     raise TierError(TOO_SLOW)
             except Exception as error:
                 self.count(errors=1)
@@ -135,6 +141,8 @@ class CircuitBreaker:
                 continue
             logger.info("Tier %s is connected.", self.label)
             with self.changed:
-                self.is_live, self.is_starting, self._retry_at = True, False, time.monotonic()
+                self.is_live = True
+                self.is_starting = False
+                self._retry_at = time.monotonic()
                 self.changed.notify_all()
             self.on_change()

@@ -1,306 +1,288 @@
 """One request's fetch: find the longest hit that the pool and the tiers can serve together, and copy what it needs.
 
-A block that nobody was asked about counts as present. Each round asks about some blocks of the longest hit under that
-assumption, or copies them, so the hit only ever shrinks, and a plain miss costs one question.
+A block that has not been looked up counts as present. Each round looks up or copies some blocks of the longest hit
+under that assumption. So the hit only ever shrinks, and a plain miss costs one lookup.
 """
 
 import contextlib
+import enum
 import itertools
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
 from typing import NamedTuple, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
 from ...identity import MODEL_DIGEST_BYTES
 from ...pool.directory import TABLE_NAME
 from ...pool.eviction import Chain
-from ...pool.index import Group, longest_prefix
+from ...pool.index import longest_prefix
 from ...pool.store import Store
-from .. import blocks, turns
+from .. import blocks, locks
 from ..blocks import Name, Payload
-from .tier_client import TierClient
+from .block_states import ABSENT, IN_POOL, IN_TIER, MAX_KEYS_PER_LOOKUP, UNKNOWN, BlockStates, Part
+from .ipc import FetchRequest
+from .tier_client import Copied, TierClient
 
 T = TypeVar("T")
 
-ABSENT, UNKNOWN, IN_TIER, IN_POOL = range(4)
-MAX_KEYS_PER_QUESTION = 256
-IN_PLACE_BYTES = 128 << 20  # Of one batch. No buffer holds it, so it can be large.
-LOOKUP_SHARE = 0.4  # Of the time. After that a shorter hit is better than none.
-TURN_POLL_SECONDS = 0.002
+LOOKUP_GROWTH = 16  # Each lookup asks about this many times the blocks of the last.
+LOOKUP_SHARE = 0.4  # Lookups stop after this share of the time, since a shorter hit is better than none.
+LOCK_POLL_SECONDS = 0.002
 
 
-class Part(NamedTuple):
-    """One namespace's share of a block, and where its state is kept."""
+class Load(NamedTuple):
+    """A batch that one tier is loading."""
 
-    position: int
-    name: Name
-    states: NDArray[np.int8]
-    block: int
-
-    def mark(self, state: int) -> None:
-        self.states[self.block] = state
+    client: TierClient
+    parts: list[Part]
+    in_place: bool
+    future: Future[Sequence[Payload] | None]
 
 
-class GroupState:
-    """For each layout of a group, the state of each block in each of its namespaces."""
+class Ending(enum.Enum):
+    """How the copy of one batch ended."""
 
-    def __init__(self, group: Group, layouts: Sequence[Sequence[bytes]], hashes: Sequence[bytes], start: int) -> None:
-        self.group, self.layouts, self._hashes = group, layouts, hashes
-        self.num_blocks, self._num_held = len(hashes) // group.stride, start // group.stride
-        self.states = [np.full((len(layout), self.num_blocks), UNKNOWN, np.int8) for layout in layouts]
-        self._rows = [list(zip(*pair, strict=True)) for pair in zip(layouts, self.states, strict=True)]
-
-    def by_layout(self) -> NDArray[np.int8]:
-        """A layout has a block no more than its worst part does."""
-        states: NDArray[np.int8] = np.stack([each.min(axis=0) for each in self.states])
-        states[0, : self._num_held] = IN_POOL
-        return states
-
-    def _parts(self, layout: int, block: int, state: int) -> list[Part]:
-        position = (block + 1) * self.group.stride - 1
-        return [
-            Part(position, Name(namespace, self._hashes[position]), row, block)
-            for namespace, row in self._rows[layout]
-            if row.item(block) == state
-        ]
-
-    def questions(self, end: int, count: int) -> list[Part]:
-        states, needed = self.by_layout(), self.group.needed(end)
-        unknown = np.flatnonzero(states.max(axis=0)[: needed.stop] == UNKNOWN)
-        if not len(unknown) or unknown[-1] < needed.start:
-            return []
-        # The layout that had the last blocks will mostly have the next, so it is asked alone first.
-        found = (states >= IN_TIER)[:, self._num_held :].sum(axis=1)
-        likely = int(found.argmax()) if found.any() else -1
-        parts: list[Part] = []
-        asked = unknown[:count] if self.group.window is None else unknown[::-1][:count]
-        for block, column in zip(asked.tolist(), states[:, asked].T.tolist(), strict=True):
-            layouts = [layout for layout, state in enumerate(column) if state == UNKNOWN]
-            for layout in [likely] if likely in layouts else layouts:
-                parts += self._parts(layout, block, UNKNOWN)
-            if len(parts) >= MAX_KEYS_PER_QUESTION:
-                break
-        return parts
-
-    def chosen(self, end: int, state: int) -> list[Part]:
-        """The parts of a hit that are in this state, each block from its best layout."""
-        layouts = self.by_layout().argmax(axis=0).tolist()
-        first = 0 if state == IN_POOL else self._num_held
-        needed = (block for block in self.group.needed(end) if block >= first)
-        return [part for block in needed for part in self._parts(layouts[block], block, state)]
-
-    def stop_asking(self) -> None:
-        for states in self.states:
-            states[states == UNKNOWN] = ABSENT
+    COPIED = enum.auto()
+    NO_ROOM = enum.auto()
+    BLOCK_FAILED = enum.auto()
+    TIER_FAILED = enum.auto()
 
 
 class Fetch:
-    def __init__(
-        self,
-        store: Store,
-        lanes: Sequence[TierClient],
-        deadline: float,
-        hashes: Sequence[bytes],
-        start: int,
-        groups: Sequence[tuple[Group, Sequence[Sequence[bytes]]]],
-    ) -> None:
+    def __init__(self, store: Store, clients: Sequence[TierClient], request: FetchRequest, deadline: float) -> None:
         self.deadline = deadline
-        self._store, self._all_lanes, self._start = store, lanes, start
-        self._lanes = [lane for lane in lanes if lane.is_wanted]
-        self._chain = Chain(groups[0][1][0][0][:MODEL_DIGEST_BYTES])
-        self._chain.follow(hashes)
-        self._hashes = hashes[: len(self._chain.keys)]
-        self._groups = [GroupState(group, layouts, self._hashes, start) for group, layouts in groups]
+        self._is_cancelled = False
+        self._store = store
+        self._index = request.index
+        self._start = request.start
+        self._all_clients = clients
+        self._clients = [client for client in clients if client.is_wanted]  # Those that have not failed this fetch.
+        any_namespace = next(itertools.chain(*request.index.layouts[0]))
+        self._chain = Chain(any_namespace[:MODEL_DIGEST_BYTES])
+        self._chain.follow(request.hashes[: request.limit])
+        self._limit = len(self._chain.keys)
+        self._groups = [
+            BlockStates(group, layouts, request.hashes[: self._limit], request.start)
+            for group, layouts in zip(request.index.groups, request.index.layouts, strict=True)
+        ]
         self._sources: dict[Name, TierClient] = {}
-        self._tried: dict[Name, list[TierClient]] = {}
-        self._asked_at: dict[TierClient, float] = {}
+        self._failed_sources: dict[Name, list[TierClient]] = {}
+        self._first_asked_at: dict[TierClient, float] = {}
         self._has_copied = False
-        self._may_read_in_place = True
-        self._max_batch_bytes = 0
+        self._may_load_in_place = True
 
     def cancel(self) -> None:
+        self._is_cancelled = True
         self.deadline = 0.0
 
     def run(self) -> None:
         self._look_in_pool()
-        count, asking_since = 1, None
-        while self._lanes and self.deadline and (end := self._longest_hit()) > self._start:
-            if questions := [part for each in self._groups for part in each.questions(end, count)]:
-                self._locate(questions)
-                count, now = count * 16 if count < MAX_KEYS_PER_QUESTION else count, time.monotonic()
-                asking_since = asking_since or now  # The first answer may have waited for a tier to start.
-                if now - asking_since > LOOKUP_SHARE * (self.deadline - asking_since):
-                    for each in self._groups:
-                        if each.group.window is None:
-                            each.stop_asking()
-            else:
-                with self._turn(end):
-                    if not self._copy(end):
-                        break
+        blocks_per_lookup = 1
+        first_answer_at = None
+        while self._clients and not self._is_cancelled:
+            end = self._longest_hit(UNKNOWN)
+            if end <= self._start:
+                return
+            unknown = [part for states in self._groups for part in states.parts_to_look_up(end, blocks_per_lookup)]
+            if unknown:
+                self._look_in_tiers(unknown)
+                blocks_per_lookup = min(blocks_per_lookup * LOOKUP_GROWTH, MAX_KEYS_PER_LOOKUP)
+                # Time counts from the first answer, which may have waited for a tier to start.
+                first_answer_at = first_answer_at or time.monotonic()
+                self._stop_lookups_if_late(first_answer_at)
+                continue
+            with self._lock_hit(end):
+                self._look_in_pool()  # Another mover may have copied some of it meanwhile.
+                should_retry = self._copy_hit(end)
+            if not should_retry:
+                return
 
     def write_back(self) -> None:
-        """Offer the prefix that the pool has. A tier that lost a chain's head could never serve the rest of it."""
-        if lanes := [lane for lane in self._all_lanes if lane.is_live and lane.tier.is_writable]:
-            end = self._longest_hit(IN_POOL)
-            names = [part.name for each in self._groups for part in each.chosen(end, IN_POOL)]
-            for lane in lanes:
-                lane.outbox.offer(names, unless_seen=True)
+        """Offer the tiers the prefix that the pool has. One that lost a chain's head could never serve the rest."""
+        clients = [client for client in self._all_clients if client.is_live and client.tier.is_writable]
+        if not clients:
+            return
+        end = self._longest_hit(IN_POOL)
+        names = [part.name for part in self._parts_of_hit(end, IN_POOL)]
+        for client in clients:
+            client.write_queue.offer(names, unless_seen=True)
 
-    def _longest_hit(self, least: int = UNKNOWN) -> int:
-        present = [each.by_layout().max(axis=0) >= least for each in self._groups]
-        return longest_prefix([each.group for each in self._groups], present, len(self._hashes))
+    def _longest_hit(self, min_state: int) -> int:
+        present = [states.are_at_least(min_state) for states in self._groups]
+        return longest_prefix(self._index.groups, present, self._limit)
+
+    def _parts_of_hit(self, end: int, state: int) -> list[Part]:
+        return [part for states in self._groups for part in states.parts_of_hit(end, state)]
 
     def _look_in_pool(self) -> None:
-        for each in self._groups:
-            keys = self._chain.keys[each.group.positions(range(each.num_blocks))]
-            for layout, states in zip(each.layouts, each.states, strict=True):
-                for namespace, row in zip(layout, states, strict=True):
-                    row[self._store.present([namespace], keys)] = IN_POOL
+        with self._store.attempt() as slots:
+            if slots:
+                for states in self._groups:
+                    states.look_in_pool(slots.table, self._chain.keys)
 
-    @contextlib.contextmanager
-    def _turn(self, end: int) -> Iterator[None]:
-        """Let another mover of this pool finish the same hit first. It may be stopped, so it gets half of the time."""
-        byte, began = turns.byte_of(self._chain.keys.item(end - 1)), time.monotonic()
-        with contextlib.ExitStack() as held:
-            with self._store.attempt() as slots:
-                table = slots and held.enter_context(slots.directory.open(TABLE_NAME))
-                while table and not turns.try_take(table, byte) and 2 * time.monotonic() < began + self.deadline:
-                    time.sleep(TURN_POLL_SECONDS)
-            self._look_in_pool()
-            yield
-
-    def _patience(self, lane: TierClient, *, is_shared: bool = False) -> float:
-        """How long to wait for a tier. With `is_shared`, the tiers after it keep half of the time."""
-        now = time.monotonic()
-        left = (self.deadline - now) / (2 if is_shared and lane is not self._lanes[-1] else 1)
-        return max(0.0, min(left, self._asked_at.setdefault(lane, now) + lane.tier.url.timeout - now))
-
-    def _result(self, lane: TierClient, future: "Future[T | None]", timeout: float) -> T | None:
-        """A tier that fails or is late takes no further part in this fetch."""
-        if timeout and wait([future], timeout).done:
-            if (result := future.result()) is not None:
-                return result
-        else:
-            future.cancel()
-            self._note_timeout(lane)
-        self._lanes.remove(lane)
-        return None
-
-    def _note_timeout(self, lane: TierClient) -> None:
-        if self.deadline:
-            lane.count(timeouts=1)
-            if self._has_copied:  # Otherwise it is probably down, and its breaker will say so.
-                lane.warn("late", "had more of a prompt than it could send in time. To wait longer, raise `timeout`.")
-
-    def _locate(self, parts: list[Part]) -> None:
-        for lane in list(self._lanes):
-            asked = [part for part in parts if lane not in self._tried.get(part.name, ())]
+    def _look_in_tiers(self, parts: list[Part]) -> None:
+        """Ask each tier in order about the parts that no earlier one has. What none has is absent."""
+        for client in list(self._clients):
+            asked = [part for part in parts if client not in self._failed_sources.get(part.name, ())]
             if not asked:
                 continue
-            if not lane.wait_for_start(self._patience(lane, is_shared=True)):
-                if lane.is_starting:
-                    self._note_timeout(lane)
-                self._lanes.remove(lane)
+            if not client.wait_for_start(self._time_left(client, leave_half=True)):
+                if client.is_starting:
+                    self._count_timeout(client)
+                self._clients.remove(client)
                 continue
-            future = lane.look_up([part.name for part in asked])
-            found = self._result(lane, future, self._patience(lane, is_shared=True))
+            future = client.look_up([part.name for part in asked])
+            found = self._wait_for(client, future, leave_half=True)
             for part in itertools.compress(asked, found or ()):
                 part.mark(IN_TIER)
-                self._sources[part.name] = lane
-            parts = [part for part in parts if part.states[part.block] == UNKNOWN]
+                self._sources[part.name] = client
+            parts = [part for part in parts if part.state == UNKNOWN]
         for part in parts:
             part.mark(ABSENT)
 
-    def _copy(self, end: int) -> bool:
-        """Copy a hit's blocks, first block first. Return whether one failed, so that another try may do better."""
-        parts = [part for each in self._groups for part in each.chosen(end, IN_TIER)]
+    def _stop_lookups_if_late(self, began_at: float) -> None:
+        if time.monotonic() - began_at > LOOKUP_SHARE * (self.deadline - began_at):
+            for states in self._groups:
+                if states.group.window is None:  # A window must still be found for the shorter hit.
+                    states.mark_unknown_as_absent()
+
+    @contextlib.contextmanager
+    def _lock_hit(self, end: int) -> Iterator[None]:
+        """Wait while another mover of this pool copies the same hit. It may be stopped, so it gets half of the time."""
+        byte = locks.fetch_byte(self._chain.keys.item(end - 1))
+        began_at = time.monotonic()
+        with contextlib.ExitStack() as held:
+            with self._store.attempt() as slots:
+                if slots:
+                    table = held.enter_context(slots.directory.open(TABLE_NAME))
+                    while not locks.try_lock(table, byte) and time.monotonic() < (began_at + self.deadline) / 2:
+                        time.sleep(LOCK_POLL_SECONDS)
+            yield
+
+    def _copy_hit(self, end: int) -> bool:
+        """Copy a hit's blocks, first block first. Return whether one failed, so that another round may do better."""
+        parts = self._parts_of_hit(end, IN_TIER)
         if not parts or not self._protect(end):
             return False
-        self._max_batch_bytes = blocks.most_held_bytes(self._store)
+        max_batch_bytes = blocks.max_locked_bytes(self._store)
         waiting = deque(sorted(parts, key=lambda part: part.position))
-        loading: deque[tuple[TierClient, list[Part], Future[Sequence[Payload | None] | None]]] = deque()
+        loads: deque[Load] = deque()
         try:
-            while self.deadline and (waiting or loading):
-                while waiting and len(loading) < (lane := self._sources[waiting[0].name]).num_batches_ahead:
-                    if self._may_read_in_place and lane.reads_in_place:
-                        break
-                    lane, batch = self._take_batch(waiting, lane.batch_bytes)
-                    loading.append((lane, batch, lane.load([part.name for part in batch])))
-                if not loading:
-                    if not self._copy_in_place(waiting):
+            while (waiting or loads) and not self._is_cancelled:
+                self._load_ahead(waiting, loads, max_batch_bytes)
+                load = loads.popleft()
+                match self._copy_batch(load):
+                    case Ending.NO_ROOM:
                         return False
-                    continue
-                lane, batch, future = loading.popleft()
-                loaded = self._result(lane, future, self._patience(lane)) if lane in self._lanes else None
-                if loaded is None:
-                    self._look_elsewhere(lane, [part for part in parts if part.states[part.block] == IN_TIER])
-                    return True
-                payloads = [(part, data) for part, data in zip(batch, loaded, strict=True) if data is not None]
-                if not self._land(lane, payloads):
-                    return False
-                if len(payloads) < len(batch):
-                    self._look_elsewhere(lane, [part for part in batch if part.states[part.block] == IN_TIER])
-                    return True
+                    case Ending.TIER_FAILED:
+                        self._look_elsewhere(load.client, parts)
+                        return True
+                    case Ending.BLOCK_FAILED if load.in_place:
+                        self._may_load_in_place = False  # A plain load tells a missing block from a damaged one.
+                        return True
+                    case Ending.BLOCK_FAILED:
+                        self._look_elsewhere(load.client, load.parts)
+                        return True
             return False
         finally:
-            for _, _, future in loading:
-                future.cancel()
-
-    def _take_batch(self, waiting: deque[Part], batch_bytes: int) -> tuple[TierClient, list[Part]]:
-        lane, batch = self._sources[waiting[0].name], list[Part]()
-        size = blocks.batch_size(lane.block_bytes, min(batch_bytes, self._max_batch_bytes))
-        while waiting and len(batch) < size and self._sources[waiting[0].name] is lane:
-            batch.append(waiting.popleft())
-        return lane, batch
-
-    def _copy_in_place(self, waiting: deque[Part]) -> bool:
-        """Return whether the pool had room. What fails goes back, to take the usual way, which deals with faults."""
-        lane, batch = self._take_batch(waiting, IN_PLACE_BYTES)
-        has_room = None
-        if lane in self._lanes:
-            names = [part.name for part in batch]
-            future = lane.read_in_place(names, lambda data: self._land(lane, list(zip(batch, data, strict=True))))
-            has_room = self._result(lane, future, self._patience(lane))
-        if left := [part for part in batch if part.states[part.block] == IN_TIER]:
-            self._may_read_in_place = False
-            waiting.extendleft(reversed(left))
-        return has_room is not False
-
-    def _look_elsewhere(self, lane: TierClient, parts: Sequence[Part]) -> None:
-        for part in parts:
-            if self._sources[part.name] is lane:
-                self._tried.setdefault(part.name, []).append(lane)
-                part.mark(UNKNOWN)
+            for load in loads:
+                load.future.cancel()
 
     def _protect(self, end: int) -> bool:
-        """Stamp what the pool has of this hit, so that copying the rest cannot evict it."""
+        """Stamp what the pool has of this hit, so that copying the rest cannot evict it. Return whether that worked."""
         with self._store.attempt() as slots:
             if slots:
                 self._chain.use(slots.table, is_request=False)
-                for each in self._groups:
-                    for namespace in itertools.chain(*each.layouts):
-                        self._chain.refresh(slots.table, namespace, each.group.positions(each.group.needed(end)))
+                for states in self._groups:
+                    positions = states.group.positions(states.group.needed(end))
+                    for namespace in itertools.chain(*states.layouts):
+                        self._chain.refresh(slots.table, namespace, positions)
                 return True
         return False
 
-    def _land(self, lane: TierClient, payloads: Sequence[tuple[Part, Payload]]) -> bool:
-        """Return whether the pool had room for all of them."""
+    def _load_ahead(self, waiting: deque[Part], loads: deque[Load], max_batch_bytes: int) -> None:
+        """Turn the first parts that wait into loads, as many as their tier wants under way."""
+        while waiting:
+            client = self._sources[waiting[0].name]
+            in_place = self._may_load_in_place and client.can_load_in_place
+            max_loads = 1 if in_place else client.tier.batching.num_loads_ahead
+            if loads and len(loads) >= max_loads:
+                return
+            batch_size = client.batch_size(max_batch_bytes, in_place=in_place)
+            parts: list[Part] = []
+            while waiting and len(parts) < batch_size and self._sources[waiting[0].name] is client:
+                parts.append(waiting.popleft())
+            future = client.load([part.name for part in parts], in_place=in_place)
+            loads.append(Load(client, parts, in_place, future))
+
+    def _copy_batch(self, load: Load) -> Ending:
+        """Wait for a batch, and copy the blocks that arrived into the pool."""
+        payloads = self._wait_for(load.client, load.future)
+        if payloads is None:
+            return Ending.TIER_FAILED
+        payloads_by_name = {payload.name: payload for payload in payloads}
+        arrived: dict[bytes, list[Part]] = defaultdict(list)
+        for part in load.parts:
+            if part.name in payloads_by_name:
+                arrived[part.name.namespace].append(part)
+
         has_room = True
-        for namespace in dict.fromkeys(part.name.namespace for part, _ in payloads):
-            parts, data = zip(*(pair for pair in payloads if pair[0].name.namespace == namespace), strict=True)
-            hashes = [part.name.block_hash for part in parts]
-            stamps = self._chain.priorities([part.position for part in parts])
-            outcome, num_copied = blocks.land(self._store, namespace, hashes, data, stamps)
-            for part in parts[: outcome.num_blocks]:
+        for parts in arrived.values():
+            copied = self._copy_to_pool(load, parts, [payloads_by_name[part.name] for part in parts])
+            if copied is None:
+                return Ending.TIER_FAILED
+            for part in parts[: copied.num_present]:
                 part.mark(IN_POOL)
-            lane.outbox.note_seen(part.name for part in parts)
-            lane.count(fetched_blocks=num_copied, fetched_bytes=outcome.num_bytes)
-            if outcome.reason == "full":
-                lane.warn("room", "had more of a prompt than the pool had room for. If this repeats, resize the pool.")
-            self._has_copied |= num_copied > 0
-            has_room &= outcome.num_blocks == len(parts)
-        return has_room
+            self._has_copied |= copied.num_new > 0
+            if copied.is_unreadable:
+                return Ending.BLOCK_FAILED
+            has_room &= copied.num_present == len(parts)
+        if not has_room:
+            return Ending.NO_ROOM
+        return Ending.COPIED if len(payloads) == len(load.parts) else Ending.BLOCK_FAILED
+
+    def _copy_to_pool(self, load: Load, parts: Sequence[Part], payloads: Sequence[Payload]) -> Copied | None:
+        priorities = self._chain.priorities([part.position for part in parts])
+        if load.in_place:  # This copy reads from the tier, so it can hang.
+            return self._wait_for(load.client, load.client.start_copy_to_pool(payloads, priorities))
+        return load.client.copy_to_pool(payloads, priorities)
+
+    def _look_elsewhere(self, client: TierClient, parts: Sequence[Part]) -> None:
+        """Have the next round ask the other tiers about those of the parts that this one did not deliver."""
+        for part in parts:
+            if part.state == IN_TIER and self._sources[part.name] is client:
+                self._failed_sources.setdefault(part.name, []).append(client)
+                part.mark(UNKNOWN)
+
+    def _wait_for(self, client: TierClient, future: Future[T | None], *, leave_half: bool = False) -> T | None:
+        """Return a call's result, or None if the tier failed or is late. It then takes no more part in this fetch."""
+        if client not in self._clients:
+            return None
+        timeout = self._time_left(client, leave_half=leave_half)
+        result = None
+        if timeout and wait([future], timeout).done:
+            result = future.result()
+        else:
+            future.cancel()
+            self._count_timeout(client)
+        if result is None:
+            self._clients.remove(client)
+        return result
+
+    def _time_left(self, client: TierClient, *, leave_half: bool) -> float:
+        """Return how long to wait for a tier. With `leave_half`, the tiers after it keep half of the fetch's time."""
+        now = time.monotonic()
+        for_fetch = self.deadline - now
+        if leave_half and client is not self._clients[-1]:
+            for_fetch /= 2
+        first_asked_at = self._first_asked_at.setdefault(client, now)
+        for_tier = first_asked_at + client.tier.url.timeout - now
+        return max(0.0, min(for_fetch, for_tier))
+
+    def _count_timeout(self, client: TierClient) -> None:
+        if self._is_cancelled:
+            return
+        client.count(timeouts=1)
+        if self._has_copied:  # Otherwise the tier is probably down, and its circuit breaker will say so.
+            client.warn("late", "had more of a prompt than it could send in time. To wait longer, raise `timeout`.")

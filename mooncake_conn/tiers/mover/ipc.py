@@ -1,15 +1,22 @@
-"""The link between an engine and its child process: how one is started, and how messages pass."""
+"""The channel between an engine and its child process: how the child is started, and the messages that pass.
+
+A message is a list whose first item names its kind. The engine sends identity, offer, fetch, cancel and close.
+The mover sends log and state, which is also its heartbeat.
+"""
 
 import os
 import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, Self
 
 import cbor2
 
+from ...pool.index import Group, PrefixIndex
 from ...settings import Settings
 
 HEARTBEAT_SECONDS = 0.5
@@ -25,45 +32,78 @@ _ENVIRONMENT = {
 }
 
 
-class Link:
-    """One end. Raises EOFError or OSError once the other is gone."""
+@dataclass(frozen=True)
+class FetchRequest:
+    """The prefix that a request could use. Lengths count block hashes."""
+
+    hashes: Sequence[bytes]  # The request's whole chain.
+    start: int  # The engine already has the blocks before this.
+    limit: int  # The longest hit that it can use.
+    index: PrefixIndex
+    may_write: bool = True  # Whether the tiers then get the blocks of this prefix that they lack.
+
+    def to_message(self) -> list[object]:
+        """Return the request as plain data. The hashes are copied, since the engine goes on adding to its list."""
+        groups = [(group.stride, group.window) for group in self.index.groups]
+        return [list(self.hashes[: self.limit]), self.start, groups, self.index.layouts, self.may_write]
+
+    @classmethod
+    def from_message(cls, fields: Sequence[Any]) -> Self:
+        hashes, start, groups, layouts, may_write = fields
+        index = PrefixIndex([Group(stride, window) for stride, window in groups], layouts)
+        return cls(hashes, start, len(hashes), index, may_write)
+
+
+class Channel:
+    """One end of the channel. Its methods raise EOFError or OSError once the other end is gone."""
 
     def __init__(self, descriptor: int) -> None:
         os.set_inheritable(descriptor, False)
-        self.connection = Connection(descriptor)
+        self._connection = Connection(descriptor)
         self._lock = threading.Lock()
 
     def send(self, *message: object) -> None:
         with self._lock:
-            self.connection.send_bytes(cbor2.dumps(message))
+            self._connection.send_bytes(cbor2.dumps(message))
 
     def receive(self, timeout: float | None = None) -> Any:
         """Return the next message, or None if there is none in time."""
-        return cbor2.loads(self.connection.recv_bytes()) if self.connection.poll(timeout) else None
+        if not self._connection.poll(timeout):
+            return None
+        return cbor2.loads(self._connection.recv_bytes())
 
     def close(self) -> None:
         with self._lock:
-            self.connection.close()
+            self._connection.close()
 
 
-def start_child(module: str, settings: Settings) -> tuple["subprocess.Popen[bytes]", Link]:
-    """Run a module in a new interpreter, since the clients hang after a fork. It calls `join_parent`."""
-    given = {name: getattr(settings, name) for name in ("pool", "directory", "group")}
-    given |= {"tiers": list(map(str, settings.tiers)), "listen": settings.listen and str(settings.listen)}
-    variables = {**_ENVIRONMENT, **os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+def start_child(module: str, settings: Settings) -> tuple["subprocess.Popen[bytes]", Channel]:
+    """Run a module that calls `join_parent`. It gets a new interpreter, since the tiers' clients hang after a fork."""
+    given = {
+        "pool": settings.pool,
+        "directory": settings.directory,
+        "group": settings.group,
+        "tiers": [str(url) for url in settings.tiers],
+        "listen": settings.listen and str(settings.listen),
+    }
+    python_path = os.pathsep.join(map(os.path.abspath, sys.path))
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        ours.setblocking(True)  # Whatever socket.setdefaulttimeout says.
+        # A default timeout that the host has set would make the sockets non-blocking.
+        ours.setblocking(True)
         theirs.setblocking(True)
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", module, str(theirs.fileno()), cbor2.dumps(given).hex()],
-            env=variables,
+            env={**_ENVIRONMENT, **os.environ, "PYTHONPATH": python_path},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],
         )
-        return process, Link(ours.detach())
+        return process, Channel(ours.detach())
 
 
-def join_parent() -> tuple[Link, Settings]:
-    return Link(int(sys.argv[1])), Settings.parse(cbor2.loads(bytes.fromhex(sys.argv[2])))
+def join_parent() -> tuple[Channel, Settings]:
+    """Return the child's end of the channel, and the settings that `start_child` was given."""
+    channel = Channel(int(sys.argv[1]))
+    given = cbor2.loads(bytes.fromhex(sys.argv[2]))
+    return channel, Settings.parse(given)

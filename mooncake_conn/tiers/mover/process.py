@@ -14,117 +14,137 @@ import cbor2
 
 from ...counters import Counters
 from ...errors import logger
-from ...pool.index import Group
+from ...identity import Fixes
 from ...pool.store import Store
-from ...settings import Settings
+from ...settings import Address, Settings
 from ..base import Context, describe, make_tier
 from ..blocks import Name
 from .fetch import Fetch
-from .ipc import DRAIN_SECONDS, HEARTBEAT_SECONDS, Link, join_parent
+from .ipc import DRAIN_SECONDS, HEARTBEAT_SECONDS, Channel, FetchRequest, join_parent
 from .metrics import listener_label
 from .tier_client import TierClient
 
-NUM_FETCHERS = 8
+NUM_FETCH_THREADS = 8
+NUM_PREFIX_LOCKS = 1024
 
 
-class Forwarder(logging.Handler):
-    def __init__(self, link: Link) -> None:
+class LogForwarder(logging.Handler):
+    """Sends this process's log to the engine's."""
+
+    def __init__(self, channel: Channel) -> None:
         super().__init__()
-        self._link = link
+        self._channel = channel
 
     def emit(self, record: logging.LogRecord) -> None:
         with contextlib.suppress(OSError):
-            self._link.send("log", record.levelno, record.getMessage())
+            self._channel.send("log", record.levelno, record.getMessage())
 
 
-class Child:
-    def __init__(self, link: Link, settings: Settings) -> None:
-        self._link = link
+class MoverProcess:
+    def __init__(self, channel: Channel, settings: Settings) -> None:
+        self._channel = channel
         self._store = Store(settings, create=False)  # It may outlive its engine, and must not bring a pool back.
         self._context = Context(settings.group)
-        self._counts = Counters()
+        self._counters = Counters()
         tiers = [make_tier(url, self._context) for url in settings.tiers]
-        self._lanes = [TierClient(tier, self._store, self._counts, self._report) for tier in tiers]
-        self._fetchers = ThreadPoolExecutor(NUM_FETCHERS)
+        self._clients = [TierClient(tier, self._store, self._counters, self._report) for tier in tiers]
+        self._fetch_threads = ThreadPoolExecutor(NUM_FETCH_THREADS)
         self._fetches: dict[int, Fetch] = {}
-        self._turns = [threading.Lock() for _ in range(1024)]
+        self._prefix_locks = [threading.Lock() for _ in range(NUM_PREFIX_LOCKS)]
         self._report_lock = threading.Lock()
         self._has_started = False
 
     def run(self) -> None:
-        """Return when the engine has closed or died. A fork of it could keep the link open, hence the second check."""
-        engine, beat_at = os.getppid(), 0.0
+        """Serve the engine until it closes or dies, and then write what is still queued."""
         with contextlib.suppress(EOFError, OSError):
-            while os.getppid() == engine and (message := self._link.receive(HEARTBEAT_SECONDS / 4)) != ["close"]:
-                if message:
-                    self._handle(message)
-                for lane in self._lanes:
-                    lane.check_overdue()
-                if time.monotonic() >= beat_at:
-                    beat_at = time.monotonic() + HEARTBEAT_SECONDS
-                    self._report()
-        ends_at = time.monotonic() + DRAIN_SECONDS
-        for lane in self._lanes:
-            lane.outbox.drain(ends_at - time.monotonic())
+            self._serve()
+        deadline = time.monotonic() + DRAIN_SECONDS
+        for client in self._clients:
+            client.write_queue.drain(deadline - time.monotonic())
         self._report()
+
+    def _serve(self) -> None:
+        engine_pid = os.getppid()
+        next_heartbeat_at = 0.0
+        # A fork of a dead engine can keep the channel open, so the parent's id is watched too.
+        while os.getppid() == engine_pid:
+            message = self._channel.receive(HEARTBEAT_SECONDS / 4)
+            if message == ["close"]:
+                return
+            if message:
+                self._handle(message)
+            for client in self._clients:
+                client.check_overdue()
+            if time.monotonic() >= next_heartbeat_at:
+                next_heartbeat_at = time.monotonic() + HEARTBEAT_SECONDS
+                self._report()
 
     def _handle(self, message: Any) -> None:
         match message:
-            case ["identity", facts, _]:
-                self._set_identity(facts and cbor2.loads(facts))
+            case ["identity", encoded_facts, fixes]:
+                self._set_identity(encoded_facts and cbor2.loads(encoded_facts), fixes)
             case ["offer", namespace, hashes]:
-                for lane in self._lanes:
-                    lane.outbox.offer(Name(namespace, block_hash) for block_hash in hashes)
-            case ["fetch", number, deadline, hashes, start, groups, may_write]:
-                groups = [(Group(stride, window), layouts) for stride, window, layouts in groups]
-                self._fetches[number] = Fetch(self._store, self._lanes, deadline, hashes, start, groups)
-                turn = self._turns[hash(hashes[start]) % len(self._turns)]
-                self._fetchers.submit(self._fetch, number, turn, may_write=may_write)
-            case ["cancel", number] if fetch := self._fetches.get(number):
-                fetch.cancel()
+                for client in self._clients:
+                    client.write_queue.offer(Name(namespace, block_hash) for block_hash in hashes)
+            case ["fetch", number, deadline, fields]:
+                request = FetchRequest.from_message(fields)
+                self._fetches[number] = Fetch(self._store, self._clients, request, deadline)
+                self._fetch_threads.submit(self._run_fetch, number, request)
+            case ["cancel", number]:
+                fetch = self._fetches.get(number)
+                if fetch:
+                    fetch.cancel()
 
-    def _set_identity(self, facts: dict[str, object] | None) -> None:
+    def _set_identity(self, facts: dict[str, object] | None, fixes: Fixes) -> None:
+        self._context.fixes = fixes
         self._context.facts = facts
         if self._has_started:
-            for lane in self._lanes:
-                lane.retry_now()
+            for client in self._clients:
+                client.retry_now()  # A peer that refused the old identity may accept this one.
         elif facts is not None:
             self._has_started = True
-            for lane in self._lanes:
-                lane.start()
-            if address := self._store.settings.listen:
-                from ..backends.peer.server import PeerServer
+            for client in self._clients:
+                client.start()
+            if self._store.settings.listen:
+                self._start_peer_server(self._store.settings.listen)
 
-                listener = PeerServer(address, self._store, self._context, self._counts, listener_label(address))
-                threading.Thread(target=listener.run, daemon=True).start()
+    def _start_peer_server(self, address: Address) -> None:
+        from ..backends.peer.server import PeerServer  # It imports pyzmq, which is an extra.
 
-    def _fetch(self, number: int, turn: threading.Lock, *, may_write: bool) -> None:
+        server = PeerServer(address, self._store, self._context, self._counters, listener_label(address))
+        threading.Thread(target=server.run, daemon=True).start()
+
+    def _run_fetch(self, number: int, request: FetchRequest) -> None:
         fetch = self._fetches[number]
+        first_hash = request.hashes[request.start]
+        prefix_lock = self._prefix_locks[hash(first_hash) % NUM_PREFIX_LOCKS]
         try:
-            # Requests with one prefix take turns, so that it is copied once. One that is late counts its timeout.
-            has_turn = turn.acquire(timeout=max(0.0, fetch.deadline - time.monotonic()))
+            # Requests with one prefix take turns, so that it is copied once. One that gets no turn in time still
+            # runs, to count its timeout.
+            is_locked = prefix_lock.acquire(timeout=max(0.0, fetch.deadline - time.monotonic()))
             try:
                 fetch.run()
             finally:
-                if has_turn:
-                    turn.release()
+                if is_locked:
+                    prefix_lock.release()
                 del self._fetches[number]
                 self._report(number)
-            if may_write:
+            if request.may_write:
                 fetch.write_back()
         except Exception as error:
             self._store.faults.warn("fetch", f"A fetch from the tiers failed, and counts as a miss: {describe(error)}.")
 
-    def _report(self, *finished: int) -> None:
+    def _report(self, *finished_fetches: int) -> None:
+        """Tell the engine how long a request should wait, which tiers are connected, and what has happened."""
         with self._report_lock, contextlib.suppress(OSError):
-            timeouts = [lane.tier.url.timeout for lane in self._lanes if lane.is_wanted]
-            live = [lane.label for lane in self._lanes if lane.is_live]
-            counts = [(*key, increase) for key, increase in self._counts.take().items()]
-            self._link.send("state", max(timeouts, default=0.0), live, counts, finished)
+            timeouts = [client.tier.url.timeout for client in self._clients if client.is_wanted]
+            live_tiers = [client.label for client in self._clients if client.is_live]
+            increases = [(name, label, amount) for (name, label), amount in self._counters.take().items()]
+            self._channel.send("state", max(timeouts, default=0.0), live_tiers, increases, finished_fetches)
 
 
 def _exit_on_error(failure: threading.ExceptHookArgs) -> None:
-    """A restart is better than running on without one of the threads."""
+    """End the process when a thread fails. A restart is better than running on without that thread."""
     traceback.print_exception(failure.exc_value)
     os._exit(1)
 
@@ -132,16 +152,16 @@ def _exit_on_error(failure: threading.ExceptHookArgs) -> None:
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the engine, which then ends this process.
     threading.excepthook = _exit_on_error
-    link, settings = join_parent()
-    logger.addHandler(Forwarder(link))
+    channel, settings = join_parent()
+    logger.addHandler(LogForwarder(channel))
     logger.setLevel(logging.INFO)
     logger.propagate = False
     try:
-        Child(link, settings).run()
+        MoverProcess(channel, settings).run()
     except Exception as error:
         logger.warning("The process for the tiers failed: %s.", describe(error))
         os._exit(1)
-    os._exit(0)  # Threads may be stuck in a tier.
+    os._exit(0)  # A normal exit would wait for threads, which may be stuck in a tier.
 
 
 if __name__ == "__main__":

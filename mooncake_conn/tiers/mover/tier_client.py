@@ -1,91 +1,166 @@
-"""One tier inside the child, and the threads that read from it."""
+"""One tier as the mover's process uses it: lookups, loads, and the copy into the pool."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
 
 from ...counters import Counters
+from ...errors import MissReason
+from ...pool import transfer
+from ...pool.eviction import Priorities
+from ...pool.lease import BlockBatch, Outcome
+from ...pool.mapping import Bytes
 from ...pool.store import Store
+from ...pool.threads import for_each
 from .. import blocks
-from ..backends.folder import FolderTier
-from ..backends.mooncake import MooncakeTier
 from ..base import Tier
-from ..blocks import BadFileError, Name, Payload
+from ..blocks import Name, Payload, UnreadableError
 from .circuit_breaker import CircuitBreaker
 from .write_queue import WriteQueue
 
-NUM_ASKERS, NUM_READERS = 8, 4  # Apart, so that a miss does not queue behind another request's hit.
-MIN_IN_PLACE_BYTES = 512 << 10  # Smaller files gain more from being read ahead on several threads.
+# Lookups have their own threads, so that a miss does not queue behind another request's hit.
+NUM_LOOKUP_THREADS = 8
+NUM_LOAD_THREADS = 4
+IN_PLACE_BATCH_BYTES = 128 << 20  # No buffer holds such a batch, so it can be large.
+
+
+class Copied(NamedTuple):
+    """What came of copying some payloads into the pool."""
+
+    num_present: int  # The leading payloads that the pool now has.
+    num_new: int  # Those of them that it did not have before.
+    is_unreadable: bool = False  # Whether it stopped at a block that could not be loaded in place.
 
 
 class TierClient(CircuitBreaker):
-    def __init__(self, tier: Tier, store: Store, counts: Counters, on_change: Callable[[], None]) -> None:
-        super().__init__(tier, counts, on_change)
-        self.outbox = WriteQueue(self, store)
-        self.block_bytes = 0  # The size of recent blocks, which sets the size of batches.
-        self.batch_bytes, self.num_batches_ahead = blocks.BATCH_BYTES, NUM_READERS
-        if isinstance(tier, MooncakeTier):
-            # Its loads take turns, so few large ones are faster. Its buffer holds 3 for each of 8 fetches, and writes.
-            self.batch_bytes, self.num_batches_ahead = min(tier.buffer_bytes // 28, 4 * blocks.BATCH_BYTES), 2
-        self._askers, self._readers = ThreadPoolExecutor(NUM_ASKERS), ThreadPoolExecutor(NUM_READERS)
+    """A call to a tier may never return, so each runs on another thread. A future's result is None after a fault."""
+
+    def __init__(self, tier: Tier, store: Store, counters: Counters, on_change: Callable[[], None]) -> None:
+        super().__init__(tier, counters, on_change)
+        self.write_queue = WriteQueue(self, store)
+        self._store = store
+        self._block_bytes = 0  # The size of the last blocks that were loaded.
+        self._lookup_threads = ThreadPoolExecutor(NUM_LOOKUP_THREADS)
+        self._load_threads = ThreadPoolExecutor(NUM_LOAD_THREADS)
 
     def start(self) -> None:
         super().start()
-        self.outbox.start()
+        self.write_queue.start()
 
     def check_overdue(self) -> None:
         super().check_overdue()
-        self.outbox.check_overdue()
-
-    def look_up(self, names: Sequence[Name]) -> Future[Sequence[bool] | None]:
-        """Calls run on other threads, since they may never return. The result is None after a fault."""
-        return self._askers.submit(self.ask, self.tier.contains, names)
-
-    def load(self, names: Sequence[Name]) -> Future[Sequence[Payload | None] | None]:
-        """The result has each block's verified payload, or None."""
-        return self._readers.submit(self._load, names)
+        self.write_queue.check_overdue()
 
     @property
-    def reads_in_place(self) -> bool:
-        return isinstance(self.tier, FolderTier) and self.block_bytes >= MIN_IN_PLACE_BYTES
+    def can_load_in_place(self) -> bool:
+        """Whether blocks are worth reading straight into their slots, which saves a copy."""
+        min_bytes = self.tier.batching.min_load_into_bytes
+        return min_bytes is not None and self._block_bytes >= max(min_bytes, 1)
 
-    def read_in_place(self, names: Sequence[Name], land: Callable[[Sequence[Payload]], bool]) -> Future[bool | None]:
-        """Give `land` payloads that go from their files to their slots, which saves a copy. The result is its result.
+    def batch_size(self, max_bytes: int, *, in_place: bool) -> int:
+        """Return how many blocks to load in one call. While their size is unknown, that is one."""
+        if not self._block_bytes:
+            return 1
+        wanted_bytes = IN_PLACE_BATCH_BYTES if in_place else self.tier.batching.load_bytes
+        num_blocks = round(min(wanted_bytes, max_bytes) / self._block_bytes)
+        return max(1, min(blocks.MAX_BATCH_BLOCKS, num_blocks))
 
-        A fault of a file ends that early with the result True, and is left for `load` to explain.
+    def look_up(self, names: Sequence[Name]) -> Future[Sequence[bool] | None]:
+        return self._lookup_threads.submit(self.ask, self.tier.contains, names)
+
+    def load(self, names: Sequence[Name], *, in_place: bool) -> Future[Sequence[Payload] | None]:
+        """Start to load the blocks. The result leaves out those that are missing or damaged.
+
+        With `in_place` only the headers are read. They come first so that a missing block evicts nothing.
         """
-        return self._readers.submit(self._read_in_place, names, land)
+        return self._load_threads.submit(self._load_headers if in_place else self._load, names)
 
-    def _load(self, names: Sequence[Name]) -> Sequence[Payload | None] | None:
-        if (loaded := self.ask(self.tier.load, names)) is None:
+    def start_copy_to_pool(self, payloads: Sequence[Payload], priorities: Priorities) -> Future[Copied | None]:
+        """Run `copy_to_pool` on another thread, for payloads that are still in the tier."""
+        return self._load_threads.submit(self.copy_to_pool, payloads, priorities)
+
+    def copy_to_pool(self, payloads: Sequence[Payload], priorities: Priorities) -> Copied:
+        """Store payloads of one namespace, in order, up to the first that finds no room."""
+        batch = BlockBatch(
+            namespace=payloads[0].name.namespace,
+            hashes=[payload.name.block_hash for payload in payloads],
+            sizes=[payload.num_bytes for payload in payloads],
+        )
+        outcome = Outcome()
+        num_new = 0
+        is_unreadable = False
+        try:
+            with transfer.writing(self._store, batch, priorities, outcome) as leases:
+                for span, lease in leases:
+                    slots = lease.payloads()
+                    checksums = self._fill_slots(payloads[span], slots)
+                    lease.commit(checksums)
+                    num_new += len(slots)
+        except UnreadableError:
+            is_unreadable = True
+        self.write_queue.note_seen(payload.name for payload in payloads)
+        self.count(fetched_blocks=num_new, fetched_bytes=outcome.num_bytes)
+        if outcome.reason == MissReason.FULL:
+            self.warn("room", "had more of a prompt than the pool had room for. If this repeats, resize the pool.")
+        return Copied(outcome.num_blocks, num_new, is_unreadable)
+
+    def _fill_slots(self, payloads: Sequence[Payload], slots: Mapping[int, Bytes]) -> list[int]:
+        """Write each slot's payload to it, and return the checksums. `slots` is keyed by the index in `payloads`."""
+        checksums = [payload.checksum for payload in payloads]
+        indices = list(slots)
+
+        def fill_one(offset: int) -> None:
+            index = indices[offset]
+            payload = payloads[index]
+            if payload.data is not None:
+                np.copyto(slots[index], payload.data)
+                return
+            with self.watchdog.due_in(self.tier.url.timeout):
+                checksums[index] = blocks.load_payload_into(self.tier, payload.name, slots[index])
+
+        for_each(fill_one, len(indices), sum(map(len, slots.values())))
+        return checksums
+
+    def _load(self, names: Sequence[Name]) -> Sequence[Payload] | None:
+        loaded = self.ask(self.tier.load, names)
+        if loaded is None:
             return None
         found = {name: stored for name, stored in zip(names, loaded, strict=True) if stored is not None}
-        payloads = {name: blocks.unpack(name, stored) for name, stored in found.items()}
-        if damaged := [name.key for name, payload in payloads.items() if payload is None]:
-            self.count(damaged_blocks=len(damaged))
-            self.warn(
-                "damaged",
-                "returned a damaged block, which counts as a miss. If this repeats, check its storage, "
-                "and run `mooncake-conn check` on the hosts that write to it.",
-            )
-            self.outbox.forget_seen()
-            if self.tier.is_writable:
-                with contextlib.suppress(Exception):  # It may be mounted read-only.
-                    self.watched(lambda: self.tier.remove(damaged), self.tier.url.timeout)
+        payloads = []
+        damaged = []
+        for name, stored in found.items():
+            payload = blocks.unpack(name, stored)
+            if payload is None:
+                damaged.append(name)
+            else:
+                payloads.append(payload)
+        if damaged:
+            self._remove_damaged(damaged)
         elif found:
-            self.block_bytes = max(map(len, found.values()))
-        return [payloads.get(name) for name in names]
+            self._block_bytes = max(map(len, found.values()))
+        return payloads
 
-    def _read_in_place(self, names: Sequence[Name], land: Callable[[Sequence[Payload]], bool]) -> bool | None:
-        tier = self.tier
-        assert isinstance(tier, FolderTier)
+    def _load_headers(self, names: Sequence[Name]) -> Sequence[Payload] | None:
+        payloads = []
+        with contextlib.suppress(UnreadableError):  # The fetch tries the rest with `_load`, which explains faults.
+            for name in names:
+                with self.watchdog.due_in(self.tier.url.timeout):
+                    payloads.append(blocks.load_header(self.tier, name))
+        return payloads if self.is_live else None
 
-        def open_one(name: Name) -> Payload:
-            payload = self.watched(lambda: blocks.open_file(name, tier.path_of(name.key), files), tier.url.timeout)
-            return payload._replace(fill=lambda to: self.watched(lambda: payload.fill(to), tier.url.timeout))
-
-        # All are opened first, so that a dead mount or a missing file evicts nothing.
-        with contextlib.suppress(BadFileError), contextlib.ExitStack() as files:
-            payloads = [open_one(name) for name in names]
-            return land(payloads) if self.is_live else None
-        return True
+    def _remove_damaged(self, names: Sequence[Name]) -> None:
+        """Delete damaged blocks from the tier, so that they get written again."""
+        self.count(damaged_blocks=len(names))
+        self.warn(
+            "damaged",
+            "returned a damaged block, which counts as a miss. If this repeats, check its storage, "
+            "and run `mooncake-conn check` on the hosts that write to it.",
+        )
+        self.write_queue.forget_seen()
+        if self.tier.is_writable:
+            # This fails on a read-only mount, which is no reason to stop reading.
+            with contextlib.suppress(Exception), self.watchdog.due_in(self.tier.url.timeout):
+                self.tier.remove([name.key for name in names])
