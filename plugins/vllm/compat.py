@@ -1,14 +1,16 @@
 """All that differs between vLLM's releases."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import vllm
 from vllm.v1.core import kv_cache_utils
 
-from mooncake_conn.pool.index import Group
+from mooncake_conn.client import BlockIds, Group
 
-from .jobs import UnsupportedError
+from ..common.errors import UnsupportedError
 
 VERSION: str = vllm.__version__.partition("+")[0]
 RELEASE = ".".join(VERSION.split(".")[:2])
@@ -16,7 +18,10 @@ TESTED_RELEASES = ("0.32", "0.33", "0.34", "0.35")
 IS_TESTED = RELEASE in TESTED_RELEASES
 NULL_BLOCK = 0
 
-FULL, SLIDING, CHUNKED, RECURRENT = "full_attention", "sliding_window", "chunked_local_attention", "mamba"
+FULL = "full_attention"
+SLIDING = "sliding_window"
+CHUNKED = "chunked_local_attention"
+RECURRENT = "mamba"
 
 # By exact class, since a subclass keeps other things in its blocks. 0.32 tells the kind by spec, 0.35 by manager.
 _KINDS = {
@@ -31,6 +36,8 @@ _KINDS = {
     "ChunkedLocalAttentionManager": CHUNKED,
     "MambaManager": RECURRENT,
 }
+# vLLM keeps these out of its own prefix cache too. A ring is empty at the end of a block, and a window is replayed.
+_REBUILT_KINDS = ("CircularBufferSpec", "CircularBufferManager", "SlidingWindowMLASpec", "SlidingWindowManager")
 
 
 @dataclass(frozen=True)
@@ -43,39 +50,81 @@ class CacheGroup:
     specs: dict[str, Any]  # By layer, of this pipeline stage.
 
     def in_hashes(self, hash_block_size: int) -> Group:
-        window = None if self.window_tokens is None else max(1, -(-self.window_tokens // self.block_size))
-        return Group(self.block_size // hash_block_size, window)
+        stride = self.block_size // hash_block_size
+        if self.window_tokens is None:
+            return Group(stride)
+        return Group(stride, window=max(1, math.ceil(self.window_tokens / self.block_size)))
 
 
-def cache_groups(cache_config: Any) -> list[CacheGroup]:
-    if not cache_config.kv_cache_groups:
+class _GroupView(NamedTuple):
+    """A cache group of any release."""
+
+    name: str  # Of the class that tells its kind.
+    traits: Any  # Has the block size, and says whether vLLM caches the group.
+    rules: Any  # Has the window.
+    specs: dict[str, Any]
+    keeps_states: bool
+
+
+def cache_groups(cache_config: Any) -> dict[int, CacheGroup]:
+    """Return, by id, the groups that a hit needs. vLLM itself rebuilds its ring and replay groups after any hit."""
+    groups = {}
+    for group_id, group in enumerate(cache_config.kv_cache_groups):
+        view = _view_of(group)
+        if not view.keeps_states:
+            raise UnsupportedError("vLLM keeps no recurrent state at the ends of blocks. Use --enable-prefix-caching")
+        is_cached = view.traits.prefix_cacheable
+        is_known = view.name in (_KINDS if is_cached else _REBUILT_KINDS)
+        if not is_known or group.host_resident or (is_cached and not group.enable_kv_transfer):
+            raise UnsupportedError(f"this model has a kind of KV cache ({view.name}) that is not supported")
+        if is_cached:
+            kind = _KINDS[view.name]
+            groups[group_id] = CacheGroup(kind, view.traits.block_size, _window_tokens(kind, view.rules), view.specs)
+    if not groups:
         raise UnsupportedError("this model keeps no KV")
-    return [_cache_group(group) for group in cache_config.kv_cache_groups]
+    return groups
 
 
-def _cache_group(group: Any) -> CacheGroup:
+def scheduler_block_size(cache_config: Any) -> int:
+    """Return the number of tokens on whose multiples the blocks of all groups end."""
+    return math.lcm(*(_view_of(group).traits.block_size for group in cache_config.kv_cache_groups))
+
+
+def num_replayed_tokens(cache_config: Any) -> int:
+    """Return how many of a hit's last tokens vLLM computes again, to rebuild a window that it does not cache."""
+    return int(max(_view_of(group).traits.prefix_replay_tokens for group in cache_config.kv_cache_groups))
+
+
+def _view_of(group: Any) -> _GroupView:
     if hasattr(group, "manager_config"):
-        traits, rules, specs = group, group.manager_config.params, dict(group.kv_cache_specs)
-        name = group.manager_cls.__name__
+        rules = group.manager_config.params
         keeps_states = getattr(rules, "enable_prefix_caching", True)
-    else:
-        traits = group.kv_cache_spec
-        by_layer = getattr(traits, "kv_cache_specs", {})
-        specs = {layer: by_layer.get(layer, traits) for layer in group.layer_names}
-        rules = next(iter(by_layer.values()), traits)
-        name = type(rules).__name__
-        keeps_states = getattr(rules, "mamba_cache_mode", "align") == "align"
-    is_plain = group.enable_kv_transfer and not group.host_resident and not traits.prefix_replay_tokens
-    if not keeps_states:
-        raise UnsupportedError("vLLM keeps no recurrent state at the ends of blocks. Use --enable-prefix-caching")
-    if name not in _KINDS or not is_plain or not traits.prefix_cacheable:
-        raise UnsupportedError(f"this model has a kind of KV cache ({name}) that is not supported")
-    kind, window = _KINDS[name], None
+        return _GroupView(group.manager_cls.__name__, group, rules, dict(group.kv_cache_specs), keeps_states)
+    traits = group.kv_cache_spec
+    specs_by_layer = getattr(traits, "kv_cache_specs", {})
+    specs = {layer: specs_by_layer.get(layer, traits) for layer in group.layer_names}
+    rules = next(iter(specs_by_layer.values()), traits)
+    keeps_states = getattr(rules, "mamba_cache_mode", "align") == "align"
+    return _GroupView(type(rules).__name__, traits, rules, specs, keeps_states)
+
+
+def _window_tokens(kind: str, rules: Any) -> int | None:
     if kind == SLIDING:
-        window = rules.sliding_window - 1 + rules.extra_retained_tokens
-    elif kind != FULL:
-        window = 1 if kind == RECURRENT else rules.attention_chunk_size
-    return CacheGroup(kind, traits.block_size, window, specs)
+        return int(rules.sliding_window - 1 + rules.extra_retained_tokens)
+    if kind == CHUNKED:
+        return int(rules.attention_chunk_size)
+    return 1 if kind == RECURRENT else None
+
+
+def held_blocks(block_table: Sequence[int], group: Group, start: int, end: int) -> BlockIds:
+    """Return the blocks between two lengths in hashes, less those that a sliding window has passed."""
+    indices = range(start // group.stride, end // group.stride)
+    return {index: block_table[index] for index in indices if block_table[index] != NULL_BLOCK}
+
+
+def num_ranks(config: Any) -> int:
+    parallel = config.parallel_config
+    return int(parallel.tensor_parallel_size * parallel.pipeline_parallel_size)
 
 
 def num_unhashed_lookahead_blocks(config: Any) -> int:

@@ -1,4 +1,4 @@
-"""The connector as vLLM sees it: a facade over the scheduler's side and a worker's side."""
+"""The connector as vLLM sees it: a facade over the scheduler's half and a worker's half."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -12,12 +12,13 @@ try:
 
     from . import compat, launch, patches
     from .log import explain, forward_to_engine
-    from .messages import Hello, Report, Step
-    from .metrics import PromMetrics, Stats
-    from .scheduler import SchedulerSide
-    from .worker import WorkerSide
+    from .metadata import ConnectorMetadata, WorkerHandshake, WorkerMetadata
+    from .metrics import ConnectorStats, PromMetrics
+    from .scheduler.scheduler import ConnectorScheduler
+    from .worker.worker import ConnectorWorker
 
-    _HOST_MEMORY, _TransferResults = base.CacheHitSource.HOST, base.KVConnectorTransferResults
+    _HOST_MEMORY = base.CacheHitSource.HOST
+    _TransferResults = base.KVConnectorTransferResults
 except (ImportError, AttributeError) as error:
     raise ImportError(
         f"mooncake-conn does not work with this release of vLLM ({error}). Use vLLM 0.32 to 0.35, upgrade "
@@ -39,7 +40,7 @@ class MooncakeShmConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._outer = patches.MULTI_CONNECTOR.find()
         self._bad_blocks: set[int] = set()
         if role == base.KVConnectorRole.SCHEDULER:
-            self._scheduler = SchedulerSide(vllm_config, kv_cache_config, settings)
+            self._scheduler = ConnectorScheduler(vllm_config, kv_cache_config, settings)
             self._recompute_failed_loads()
             if not compat.IS_TESTED:
                 logger.warning(
@@ -48,7 +49,7 @@ class MooncakeShmConnector(base.KVConnectorBase_V1, base.SupportsHMA):
                     ", ".join(compat.TESTED_RELEASES),
                 )
         else:
-            self._worker = WorkerSide(vllm_config, kv_cache_config, settings)
+            self._worker = ConnectorWorker(vllm_config, kv_cache_config, settings)
 
     def _recompute_failed_loads(self) -> None:
         """Another process may evict a block between our lookup and our load, and that must not fail a request."""
@@ -62,8 +63,8 @@ class MooncakeShmConnector(base.KVConnectorBase_V1, base.SupportsHMA):
                     type(self._outer).__name__,
                 )
             else:
-                self._scheduler.membership.remark = (
-                    " A failed load recomputes: kv_load_failure_policy is now 'recompute'."
+                self._scheduler.handshake.remark = (
+                    "A failed load recomputes: kv_load_failure_policy is now 'recompute'."
                 )
 
     def shutdown(self) -> None:
@@ -80,8 +81,8 @@ class MooncakeShmConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return True
 
     @classmethod
-    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
-        return Stats(data or {})
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> ConnectorStats:
+        return ConnectorStats(data or {})
 
     @classmethod
     def build_prom_metrics(cls, vllm_config: Any, *arguments: Any) -> PromMetrics:
@@ -90,7 +91,7 @@ class MooncakeShmConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     # The scheduler.
 
     @contextlib.contextmanager
-    def _guard(self) -> Iterator[SchedulerSide]:
+    def _guard(self) -> Iterator[ConnectorScheduler]:
         """An error of ours turns the cache off, and the engine goes on."""
         try:
             yield self._scheduler
@@ -104,9 +105,10 @@ class MooncakeShmConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             scheduler.bind(kv_cache_manager)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[tuple[int, int], Any]) -> None:
-        if hellos := [each for each in metadata.values() if isinstance(each, Hello)]:
+        workers = [each for each in metadata.values() if isinstance(each, WorkerHandshake)]
+        if workers:
             with self._guard() as scheduler:
-                scheduler.meet_workers(hellos)
+                scheduler.on_handshake(workers)
 
     def may_load_async(self, request: Any) -> bool:
         return bool(self._kv_transfer_config.is_kv_consumer)
@@ -114,29 +116,30 @@ class MooncakeShmConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
         # Always asynchronous: a synchronous load enters vLLM's prefix cache before it is known to have succeeded.
         with self._guard() as scheduler:
-            num_tokens = scheduler.lookup(request, num_computed_tokens)
+            num_tokens = scheduler.look_up(request, num_computed_tokens)
             return num_tokens, bool(num_tokens)
         return 0, False
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         with self._guard() as scheduler:
-            scheduler.allocated(request, blocks, num_external_tokens)
+            scheduler.on_allocated(request, blocks, num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: Any) -> Step:
+    def build_connector_meta(self, scheduler_output: Any) -> ConnectorMetadata:
         with self._guard() as scheduler:
-            scheduler.plan_saves(scheduler_output)
-        return self._scheduler.take_step()
+            scheduler.plan_step(scheduler_output)
+        return self._scheduler.take_metadata()
 
     def update_connector_output(self, connector_output: Any) -> None:
         if connector_output.invalid_block_ids:
-            self._scheduler.note_bad_blocks()
-        if isinstance(report := connector_output.kv_connector_worker_meta, Report):
+            self._scheduler.on_bad_blocks()
+        output = connector_output.kv_connector_worker_meta
+        if isinstance(output, WorkerMetadata):
             with self._guard() as scheduler:
-                scheduler.absorb(report)
+                scheduler.on_worker_output(output)
 
     def request_finished(self, request: Any, block_ids: object) -> tuple[bool, None]:
         with self._guard() as scheduler:
-            scheduler.finished(request)
+            scheduler.on_finished(request)
         return False, None
 
     request_finished_all_groups = request_finished
@@ -151,10 +154,11 @@ class MooncakeShmConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def take_events(self) -> list[Any]:
         return self._scheduler.take_events()
 
-    def get_kv_connector_stats(self) -> Stats | None:
+    def get_kv_connector_stats(self) -> ConnectorStats | None:
         if self.role == base.KVConnectorRole.SCHEDULER:
             with self._guard() as scheduler:
-                return Stats(data) if (data := scheduler.take_stats()) else None
+                data = scheduler.take_stats()
+                return ConnectorStats(data) if data else None
         return None
 
     # A worker. The hooks for each layer stay empty, which keeps full CUDA graphs.
@@ -162,19 +166,19 @@ class MooncakeShmConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def register_kv_caches(self, kv_caches: Mapping[str, Any]) -> None:
         self._worker.register(kv_caches)
 
-    def get_handshake_metadata(self) -> Hello | None:
+    def get_handshake_metadata(self) -> WorkerHandshake | None:
         # A MultiConnector may hand one child's handshake to all the others. There ours goes with the first step.
-        hello = self._worker.hello()
-        return None if self._outer else hello
+        handshake = self._worker.handshake()
+        return None if self._outer else handshake
 
     def bind_connector_metadata(self, connector_metadata: Any) -> None:
         super().bind_connector_metadata(connector_metadata)
-        if isinstance(connector_metadata, Step):
+        if isinstance(connector_metadata, ConnectorMetadata):
             self._worker.begin_step(connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        if isinstance(step := self._connector_metadata, Step):
-            self._worker.load(step)
+        if isinstance(self._connector_metadata, ConnectorMetadata):
+            self._worker.start_loads(self._connector_metadata)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         pass
@@ -183,17 +187,18 @@ class MooncakeShmConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         pass
 
     def wait_for_save(self) -> None:
-        if isinstance(step := self._connector_metadata, Step):
-            self._worker.save(step)
+        if isinstance(self._connector_metadata, ConnectorMetadata):
+            self._worker.start_saves(self._connector_metadata)
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         ended = self._worker.take_ended_loads()
-        self._bad_blocks |= ended.bad_blocks
-        return _TransferResults(finished_recving=ended.requests, failed_recving=ended.failed_requests)
+        self._bad_blocks |= ended.bad_block_ids
+        return _TransferResults(finished_recving=ended.request_ids, failed_recving=ended.failed_request_ids)
 
     def get_block_ids_with_load_errors(self) -> set[int]:
-        bad_blocks, self._bad_blocks = self._bad_blocks, set()
+        bad_blocks = self._bad_blocks
+        self._bad_blocks = set()
         return bad_blocks
 
-    def build_connector_worker_meta(self) -> Report | None:
-        return self._worker.take_report()
+    def build_connector_worker_meta(self) -> WorkerMetadata | None:
+        return self._worker.take_output()

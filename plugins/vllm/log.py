@@ -2,9 +2,9 @@
 
 import logging
 
-from mooncake_conn.errors import logger, printable
+from mooncake_conn.errors import logger
 
-from .jobs import UnsupportedError
+from ..common import errors
 from .patches import MissingNameError
 
 _engine_logger = logging.getLogger("vllm.mooncake_conn")
@@ -13,7 +13,9 @@ _engine_logger = logging.getLogger("vllm.mooncake_conn")
 class _Forwarder(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if _engine_logger.isEnabledFor(record.levelno):
-            record.name, record.msg, record.args = _engine_logger.name, f"mooncake-conn: {record.getMessage()}", None
+            record.msg = f"mooncake-conn: {record.getMessage()}"
+            record.args = None
+            record.name = _engine_logger.name
             _engine_logger.handle(record)
 
 
@@ -27,8 +29,5 @@ def forward_to_engine() -> None:
 
 
 def explain(error: Exception) -> str:
-    """Say why the cache is off. An error that we did not foresee is logged with its traceback."""
-    if isinstance(error, UnsupportedError | MissingNameError):
-        return printable(error, limit=2000)
-    logger.error("Unexpected error.", exc_info=error)
-    return f"it met an unexpected error, {printable(repr(error))}. Use a tested release of vLLM, or report this"
+    """Return why the cache is off."""
+    return str(error) if isinstance(error, MissingNameError) else errors.explain(error)

@@ -114,6 +114,7 @@ WORKER_SLEEPS = Methods(_WORKER, ("sleep",))
 LORA_MANAGER = Fields(_RUNNER, ("lora_manager",))
 LOAD_ADAPTER = Methods(_LORA_MANAGER, ("_load_adapter",))
 KV_SCALES = Fields(_ATTENTION, ("_k_scale", "_v_scale"))
+CHECK_WEIGHTS_CALL = "mooncake_conn_check_weights"  # A method that we add to the worker, for the scheduler to call.
 
 # Settings that change KV, and so belong to an identity.
 LORA_SETTINGS = Fields("vllm.config:LoRAConfig", ("lora_dtype", "target_modules", "enable_tower_connector_lora"))

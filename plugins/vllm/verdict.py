@@ -5,8 +5,8 @@ from typing import Any
 
 from vllm import envs
 
+from ..common.errors import UnsupportedError
 from . import compat, patches
-from .jobs import UnsupportedError
 from .launch import USER_DISABLED_CACHING
 
 _NOT_CAUSAL = "this model is not causal, so the KV of a prefix depends on what follows it"

@@ -10,34 +10,33 @@ import time
 
 import torch
 
-from mooncake_conn.pool.eviction import Priorities
-from mooncake_conn.pool.store import Store
+from mooncake_conn.client import CacheClient, Priorities, Transfer
 from mooncake_conn.settings import Settings
-from mooncake_conn_plugins.vllm.jobs import Job, Transfer
-from mooncake_conn_plugins.vllm.pages import Layer, Pages
-from mooncake_conn_plugins.vllm.staging import CudaLane, StagedCopier
+from mooncake_conn_plugins.common.jobs import Job
+from mooncake_conn_plugins.common.layout import KVLayout, Layer
+from mooncake_conn_plugins.common.staging import CudaStream, StagedCopier
 from tests.benchmarks.figures import Report, in_turns, ratios, scratch_pool, seconds
 
 NUM_BLOCKS = 256  # Of 2 MiB: 32 layers, 8 heads and 16 tokens, as in an 8B Llama.
 
 
-def lane_maker(device):
+def stream_maker(device):
     if device.type == "cuda":
-        return lambda: CudaLane(device)
-    from tests.plugins.lanes import SlowLane
+        return lambda: CudaStream(device)
+    from tests.plugins.streams import SlowStream
 
     gate = threading.Event()
     gate.set()
-    return lambda: SlowLane(gate, max_delay=0)
+    return lambda: SlowStream(gate, max_delay=0)
 
 
-def measure(report, store, device):
+def measure(report, client, device):
     kv = torch.randn(32, 2 * NUM_BLOCKS, 8, 16, 256, device=device, dtype=torch.bfloat16)
-    pages = Pages.of({str(index): Layer(layer, 8, layer[0].nbytes) for index, layer in enumerate(kv)})
-    make_lane, num_bytes = lane_maker(device), NUM_BLOCKS * pages.block_bytes
+    layout = KVLayout.of({str(index): Layer(layer, 8, layer[0].nbytes) for index, layer in enumerate(kv)})
+    make_stream, num_bytes = stream_maker(device), NUM_BLOCKS * layout.block_bytes
     memory = torch.empty(num_bytes + (64 << 20), dtype=torch.uint8, device=device)
-    copier = StagedCopier(store, {0: pages}, make_lane=make_lane, memory=memory)
-    pinned = make_lane().pinned(num_bytes, torch.uint8)
+    copier = StagedCopier(client, {0: layout}, make_stream=make_stream, memory=memory)
+    pinned = make_stream().pinned(num_bytes, torch.uint8)
     on_device = torch.empty_like(pinned, device=device)
     sources, targets = torch.randperm(2 * NUM_BLOCKS).view(2, -1).tolist()
     hashes, ticks, held = [], iter(range(1, 1000)), []
@@ -50,7 +49,7 @@ def measure(report, store, device):
         start()
         while not (results := copier.take_results()):
             time.sleep(0.0002)
-        assert (results[0].num_blocks, results[0].fault) == (NUM_BLOCKS, None)
+        assert (results[0].outcome.num_blocks, results[0].outcome.reason) == (NUM_BLOCKS, None)
 
     def save():
         hashes[:], tick = [os.urandom(32) for _ in sources], next(ticks)
@@ -83,8 +82,8 @@ def main(device_name="cuda"):
     if device_name == "cuda" and not torch.cuda.is_available():
         return report.skip("staged copies", "no CUDA device")
     with scratch_pool() as name:
-        store = Store(Settings.parse({"pool": name, "capacity": "530MiB"}))
-        return measure(report, store, torch.empty(0, device=device_name).device)
+        client = CacheClient(Settings.parse({"pool": name, "capacity": "530MiB"}))
+        return measure(report, client, torch.empty(0, device=device_name).device)
 
 
 if __name__ == "__main__":

@@ -33,17 +33,17 @@ def use_staging(make_engine, monkeypatch):
     """After a call, new engines copy as on a GPU. It returns the gate that holds their side streams while clear."""
     import torch
 
-    from mooncake_conn_plugins.vllm import staging
-    from tests.plugins.lanes import SlowLane
+    from mooncake_conn_plugins.common import staging
+    from tests.plugins.streams import SlowStream
 
     gate = threading.Event()
     gate.set()
 
     def use(num_buffers=64, blocks_per_buffer=3):
-        def make_copier(store, groups, stage, memory):
-            size = blocks_per_buffer * max(pages.block_bytes for pages in groups.values())
+        def make_copier(client, layouts, stage, memory):
+            size = blocks_per_buffer * max(layout.block_bytes for layout in layouts.values())
             sizes = {"buffer_bytes": size, "memory": torch.empty(size * (num_buffers + 2), dtype=torch.uint8)}
-            return staging.StagedCopier(store, groups, stage, make_lane=lambda: SlowLane(gate), **sizes)
+            return staging.StagedCopier(client, layouts, stage, make_stream=lambda: SlowStream(gate), **sizes)
 
         monkeypatch.setattr(staging, "make_copier", make_copier)
         return gate

@@ -1,5 +1,6 @@
 """Looks at a connector from outside: its counters and its pool's files."""
 
+import gc
 import re
 from collections import Counter
 from pathlib import Path
@@ -69,20 +70,12 @@ def assert_serves_without_the_cache(engine, pool_name, *words):
     assert engine.connector is None or gauges(engine)["sharing"] == 0
 
 
-def ours(connector):
-    return next((each for each in getattr(connector, "_connectors", ()) if hasattr(each, "_outer")), connector)
-
-
-def await_publishing(engine):
-    for worker in engine.workers:
-        worker.connector._worker._copier._publisher.submit(int).result()
-
-
 def assert_nothing_left(engine):
+    """The engine is idle, every job has had its result from every rank, and the connector keeps no request alive."""
     engine.assert_idle()
-    side = ours(engine.connector)._scheduler
-    left = [side._tracked, side._ledger._flights, side._states._waiting, side._step.loads, side._step.saves]
-    left += [side._planner._saving] if hasattr(side, "_planner") else []
-    left += [ours(worker.connector)._worker._loads for worker in engine.workers]
-    assert not any(left), left
+    assert not engine.core.model_executor.unanswered_jobs
+    if isinstance(engine.options.connector, str):  # The tests' other connectors keep requests.
+        if engine.num_kept_requests():
+            gc.collect()
+        assert engine.num_kept_requests() == 0
     assert not engine.messages("ERROR")

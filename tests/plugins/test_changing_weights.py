@@ -6,7 +6,7 @@ import pytest
 import torch
 from vllm.lora.request import LoRARequest
 
-from mooncake_conn_plugins.vllm import watch
+from mooncake_conn_plugins.vllm.worker import weight_monitor
 from tests.plugins.rig import prompt
 from tests.plugins.support import faults, gauges, hit, only_warning, segments, serve
 
@@ -62,7 +62,7 @@ def test_a_change_to_more_than_parameters_stops_sharing_too(make_engine, pool_na
 
 
 def test_a_reset_finds_a_change_that_sampling_misses(make_engine, monkeypatch):
-    monkeypatch.setattr(watch, "NUM_SAMPLED_WORDS", 1)
+    monkeypatch.setattr(weight_monitor, "NUM_SAMPLED_WORDS", 1)
     engine = make_engine()
     serve(engine, prompt(40))
     nudge(engine.workers[0].model)
@@ -73,7 +73,7 @@ def test_a_reset_pays_for_its_own_check_unless_the_weights_may_be_asleep(make_en
     engine = make_engine()
     serve(engine, prompt(40))
     with mock.patch.object(
-        watch.WeightsWatch, "_checksum", autospec=True, side_effect=watch.WeightsWatch._checksum
+        weight_monitor.WeightMonitor, "_checksum", autospec=True, side_effect=weight_monitor.WeightMonitor._checksum
     ) as spy:
         for expected in ((1, 1), (1, 2)):
             engine.reset_prefix_cache()
@@ -114,7 +114,7 @@ def test_a_reset_of_the_connector_says_once_that_the_pool_stays(make_engine, poo
     ids=["rows swapped", "columns swapped", "two signs"],
 )
 def test_a_change_that_keeps_the_sum_of_the_bytes_is_noticed(make_engine, monkeypatch, change):
-    monkeypatch.setattr(watch, "NUM_SAMPLED_PARAMETERS", 0)
+    monkeypatch.setattr(weight_monitor, "NUM_SAMPLED_PARAMETERS", 0)
     engine = make_engine()
     serve(engine, prompt(40))
     change(engine.workers[0].model.weight.data)

@@ -92,7 +92,7 @@ def test_every_byte_is_right_and_nothing_is_left(
     options = {"settings": {"capacity": "1MiB"}, "max_batch_tokens": 40, "num_blocks": 28} | set_up
     engines = [make_engine(async_scheduling=is_async, **options) for is_async in (False, True)]
     results = run_chaos(engines, pool_name, other_process, seed)
-    assert any(result.request.num_preemptions for result in results)
+    assert any(result.num_preemptions for result in results)
     assert sum(counts(engine)["hit_tokens"] for engine in engines) > 0
     assert all(stats["gauges"]["sharing"] for engine in engines for stats in engine.connector_stats)
     with Pool(pool_name) as pool:

@@ -9,7 +9,7 @@ from vllm.config import LoadConfig
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from mooncake_conn.weights import digest_files
-from mooncake_conn_plugins.vllm.checkpoints import model_digest
+from mooncake_conn_plugins.vllm.worker.checkpoints import model_digest
 from tests.plugins.rig import RELEASE
 
 pytestmark = pytest.mark.every_release

@@ -7,7 +7,7 @@ from vllm.config import KVEventsConfig
 from vllm.distributed.kv_events import AllBlocksCleared, BlockStored
 
 from mooncake_conn import Pool
-from mooncake_conn_plugins.vllm import events
+from mooncake_conn_plugins.vllm.scheduler import kv_events
 from tests.plugins.rig import prompt
 from tests.plugins.support import BLOCK, serve
 
@@ -42,8 +42,8 @@ class Router:
 
 @pytest.fixture
 def make_routed(make_engine, monkeypatch):
-    monkeypatch.setattr(events, "POLL_SECONDS", 0.01)
-    monkeypatch.setattr(events, "IDLE_SECONDS", 0.2)
+    monkeypatch.setattr(kv_events, "POLL_SECONDS", 0.01)
+    monkeypatch.setattr(kv_events, "IDLE_SECONDS", 0.2)
 
     def make(**options):
         config = KVEventsConfig(enable_kv_cache_events=True, publisher="null")

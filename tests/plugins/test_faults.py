@@ -1,26 +1,27 @@
 """Things that go wrong between a lookup and a load, or during a save."""
 
 import os
+import time
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
 from mooncake_conn import Pool
+from mooncake_conn.client import ModelCache
 from mooncake_conn.pool import buffers
-from mooncake_conn_plugins.vllm import pages, planner, staging
+from mooncake_conn_plugins.common import staging
 from tests.plugins.rig import WrongKVError, prompt
 from tests.plugins.support import (
     assert_nothing_left,
-    await_publishing,
     counts,
     faults,
     gauges,
     hit,
-    ours,
     segments,
     serve,
 )
+from tests.tiers.hosts import wait_until
 
 TOKENS = prompt(100)
 
@@ -46,16 +47,16 @@ HARMS = {
 
 def after_the_lookup(engine, action):
     """Acts once, when the next load has been planned and has not yet run."""
-    side = ours(engine.connector)._scheduler
-    take_step = side.take_step
+    connector = engine.connector
 
-    def act_then_send():
-        if side._step.loads:
-            side.take_step = take_step
+    def act_then_send(output):
+        metadata = type(connector).build_connector_meta(connector, output)
+        if metadata.loads:
+            del connector.build_connector_meta
             action()
-        return take_step()
+        return metadata
 
-    side.take_step = act_then_send
+    connector.build_connector_meta = act_then_send
 
 
 @pytest.mark.parametrize("harm", HARMS)
@@ -97,7 +98,9 @@ def test_a_sibling_never_reads_a_failed_load(make_engine, either_copier, pool_na
     after_the_lookup(engine, segments(pool_name, TOKENS, 1)[0].unlink)
     results = [engine.add(TOKENS, 3) for _ in range(3)]
     engine.run()
-    assert all(result.tokens == result.expected and result.reused == 16 for result in results)
+    assert all(result.tokens == result.expected for result in results)
+    # A sibling whose own load ends late may find what the first has computed since.
+    assert results[0].reused == 16 and all(result.reused in (16, 96) for result in results)
     assert hit(engine, TOKENS) == 96
 
 
@@ -126,39 +129,41 @@ def test_an_abort_at_any_stage_leaks_nothing(make_engine, use_staging, shape, nu
     assert hit(engine, prompt(200)) >= 48
 
 
-def test_a_pending_save_whose_request_is_preempted_stores_the_original_bytes(make_engine, use_staging):
+def test_a_pending_save_whose_request_is_preempted_stores_the_original_bytes(make_engine, use_staging, pool_name):
     gate = use_staging()
     engine = make_engine(prefix_caching=False, num_blocks=9)
     gate.clear()
     results = [engine.add(prompt(60, seed), max_tokens=60) for seed in range(2)]
     while not results[0].finish_reason:
         engine.step()
-    assert results[1].request.num_preemptions and not counts(engine)["saved_blocks"]
+    assert results[1].num_preemptions and not counts(engine)["saved_blocks"]
     gate.set()
-    await_publishing(engine)
+    wait_until(lambda: segments(pool_name, prompt(60, seed=1), 2), "the saves")
     engine.run()
     assert [hit(make_engine(), prompt(60, seed)) for seed in range(2)] == [48, 48]
 
 
-def test_that_test_fails_without_the_guard_against_preemption(make_engine, use_staging, monkeypatch):
+def test_that_test_fails_without_the_guard_against_preemption(make_engine, use_staging, pool_name, monkeypatch):
     """The guard is that a save gathers its blocks within its step. Here the side stream gathers them later."""
     gather, download = staging.Buffer.gather, staging.Buffer.download
     monkeypatch.setattr(staging.Buffer, "gather", lambda buffer, *blocks: setattr(buffer, "blocks", blocks))
     monkeypatch.setattr(staging.Buffer, "download", lambda it, *size: (gather(it, *it.blocks), download(it, *size)))
     with pytest.raises(WrongKVError):
-        test_a_pending_save_whose_request_is_preempted_stores_the_original_bytes(make_engine, use_staging)
+        test_a_pending_save_whose_request_is_preempted_stores_the_original_bytes(make_engine, use_staging, pool_name)
 
 
-def test_saves_that_find_staging_full_are_tried_again_while_the_request_runs(make_engine, use_staging):
+def test_saves_that_find_staging_full_are_tried_again_while_the_request_runs(make_engine, use_staging, pool_name):
     gate = use_staging(num_buffers=1, blocks_per_buffer=2)
     engine = make_engine()
     gate.clear()
-    result = engine.add(TOKENS, max_tokens=8)
+    result = engine.add(TOKENS, max_tokens=1000)
     engine.step()
     gate.set()
-    while not result.finish_reason:
-        await_publishing(engine)
+    while not segments(pool_name, TOKENS, 5):
+        assert not result.finish_reason
+        time.sleep(0.01)
         engine.step()
+    engine.abort(result.id)
     engine.run()
     assert faults(engine)["skipped_saves staging"] >= 4
     assert hit(engine, TOKENS) == 96
@@ -182,7 +187,7 @@ def test_a_pool_that_cannot_be_opened_costs_a_warning_and_the_hits(make_engine):
     assert (gauges(engine)["sharing"], faults(engine)) == (0, {"skipped_saves error": 12})
 
 
-@pytest.mark.parametrize(("owner", "method"), [(pages.Pages, "read_payload"), (planner.Planner, "plan_load")])
+@pytest.mark.parametrize(("owner", "method"), [(buffers.Pieces, "fill_from"), (ModelCache, "plan_load")])
 def test_an_error_in_a_load_recomputes(make_engine, either_copier, monkeypatch, owner, method):
     engine = make_engine(tp=2)
     serve(engine, TOKENS)

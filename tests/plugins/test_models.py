@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.plugins.rig import HASHES_LOOKAHEAD, LAYOUTS, SHAPES, prompt
-from tests.plugins.support import counts, faults, hit, segments, serve
+from tests.plugins.rig import HASHES_LOOKAHEAD, LAYOUTS, SHAPES, Layer, prompt
+from tests.plugins.support import assert_serves_without_the_cache, counts, faults, hit, segments, serve
 
 ALL_FULL = ("full", "mla", "mixed_heads", "padded", "shared_kv")
 
@@ -118,6 +118,30 @@ def test_a_recurrent_model_hits_each_state_that_vllm_keeps(make_engine):
     first, second = make_engine(**options), make_engine(**options)
     serve(first, prompt(200))
     assert [hit(second, prompt(length) + prompt(20, length)) for length in (20, 50, 100)] == [0, 32, 96]
+
+
+@pytest.mark.every_release
+def test_a_model_with_a_ring_shares_its_other_groups(make_engine, either_copier, pool_name):
+    first, second = (make_engine(shape=(Layer(), Layer("ring"))) for _ in range(2))
+    assert [hit(engine, prompt(70)) for engine in (first, second)] == [0, 64]
+    assert len(segments(pool_name)) == 4
+    assert [hit(engine, prompt(64, seed=1)) for engine in (first, second)] == [0, 48]
+
+
+@pytest.mark.every_release
+def test_a_replayed_window_is_computed_again_as_after_vllms_own_hit(make_engine, pool_name):
+    first, second = (make_engine(shape=(Layer(), Layer("replay")), layout="BLHNC") for _ in range(2))
+    serve(first, prompt(100))
+    own_hit = first.generate(prompt(100), 3)
+    pooled_hit = second.generate(prompt(100), 3)
+    assert pooled_hit.tokens == pooled_hit.expected
+    assert pooled_hit.reused == own_hit.reused == counts(second)["hit_tokens"] == 96 - 32
+    assert len(segments(pool_name)) == 6
+
+
+def test_a_model_that_replays_needs_prefix_caching(make_engine, pool_name):
+    engine = make_engine(shape=(Layer(), Layer("replay")), layout="BLHNC", prefix_caching=False)
+    assert_serves_without_the_cache(engine, pool_name, "replays", "--enable-prefix-caching")
 
 
 def test_hashes_finer_than_blocks_share_whole_blocks(make_engine):

@@ -99,7 +99,7 @@ def churn(engine, seed=0):
     engine.run()
     engine.assert_idle()
     assert all(result.tokens == result.expected or result.finish_reason == "abort" for result in results)
-    assert any(result.request.num_preemptions for result in results)
+    assert any(result.num_preemptions for result in results)
     return [result for result in results if result.finish_reason == "length"]
 
 

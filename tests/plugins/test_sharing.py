@@ -153,7 +153,7 @@ def test_a_preempted_request_resumes_from_the_pool(make_engine):
     results = [engine.add(prompt(48, seed=seed), max_tokens=40) for seed in range(2)]
     engine.run()
     assert all(result.tokens == result.expected for result in results)
-    assert (results[1].request.num_preemptions, results[1].computed, counts(engine)["hit_tokens"]) == (1, 48, 64)
+    assert (results[1].num_preemptions, results[1].computed, counts(engine)["hit_tokens"]) == (1, 48, 64)
 
 
 def test_a_long_running_engine_keeps_no_more_memory_at_ten_times_the_load(make_engine):
@@ -164,7 +164,10 @@ def test_a_long_running_engine_keeps_no_more_memory_at_ten_times_the_load(make_e
             assert [hit(engine, prompt(70, seed)) for _ in range(2)] == [0, 64]
             engine.connector_stats.clear()
         gc.collect()
-        ours = [tracemalloc.Filter(True, pattern) for pattern in ("*/plugins/vllm/*", "*/mooncake_conn/*")]
+        ours = [
+            tracemalloc.Filter(True, pattern)
+            for pattern in ("*/*plugins/vllm/*", "*/*plugins/common/*", "*/mooncake_conn/*")
+        ]
         return sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces(ours).traces)
 
     tracemalloc.start()

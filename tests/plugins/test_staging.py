@@ -9,8 +9,7 @@ import time
 
 import pytest
 
-from mooncake_conn.pool.eviction import Priorities
-from mooncake_conn.pool.store import Store
+from mooncake_conn.client import CacheClient, Priorities, Transfer
 from mooncake_conn.settings import Settings
 from tests.conftest import require_module
 
@@ -18,11 +17,11 @@ require_module("torch")
 
 import torch  # noqa: E402
 
-from mooncake_conn_plugins.vllm import staging  # noqa: E402
-from mooncake_conn_plugins.vllm.copier import Copier  # noqa: E402
-from mooncake_conn_plugins.vllm.jobs import Job, Transfer  # noqa: E402
-from mooncake_conn_plugins.vllm.pages import Layer, Pages, check_round_trip  # noqa: E402
-from tests.plugins.lanes import SlowLane  # noqa: E402
+from mooncake_conn_plugins.common import staging  # noqa: E402
+from mooncake_conn_plugins.common.copier import DirectCopier  # noqa: E402
+from mooncake_conn_plugins.common.jobs import Job  # noqa: E402
+from mooncake_conn_plugins.common.layout import KVLayout, Layer, check_round_trip  # noqa: E402
+from tests.plugins.streams import SlowStream  # noqa: E402
 
 SIZES = {"L": 3, "B": 40, "H": 4, "N": 16, "C": 32}
 HASHES = [os.urandom(32) for _ in range(20)]
@@ -32,20 +31,22 @@ on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", 
 class Rank:
     """A KV cache in one of vLLM's layouts, and its copier."""
 
-    def __init__(self, store, device, layout="LBHNC", is_staged=True, num_buffers=16, **sizes):
+    def __init__(self, client, device, layout="LBHNC", is_staged=True, num_buffers=16, **sizes):
         sizes = SIZES | sizes
         memory = torch.randn([sizes[axis] for axis in layout], device=device).to(torch.bfloat16)
         self.kv = memory.permute([layout.index(axis) for axis in "LBHNC"])
         self.layers = {str(i): Layer(each, sizes["H"], each[0].nbytes) for i, each in enumerate(self.kv)}
-        self.pages = Pages.of(self.layers, tokens_first=layout.index("N") < layout.index("H"))
+        self.layout = KVLayout.of(self.layers, tokens_first=layout.index("N") < layout.index("H"))
         self.gate = threading.Event()
         self.gate.set()
-        make_lane = (lambda: SlowLane(self.gate)) if device == "cpu" else (lambda: staging.CudaLane(memory.device))
-        size = 3 * self.pages.block_bytes
+        make_stream = (
+            (lambda: SlowStream(self.gate)) if device == "cpu" else (lambda: staging.CudaStream(memory.device))
+        )
+        size = 3 * self.layout.block_bytes
         room = torch.empty(size * (num_buffers + 2), dtype=torch.uint8, device=device)
-        options = {"make_lane": make_lane, "buffer_bytes": size, "memory": room}
-        groups = {0: self.pages}
-        self.copier = staging.StagedCopier(store, groups, **options) if is_staged else Copier(store, groups)
+        options = {"make_stream": make_stream, "buffer_bytes": size, "memory": room}
+        groups = {0: self.layout}
+        self.copier = staging.StagedCopier(client, groups, **options) if is_staged else DirectCopier(client, groups)
         self._ids = itertools.count()
 
     def job(self, hashes, block_ids):
@@ -57,22 +58,22 @@ class Rank:
         while len(results) < count and time.monotonic() < deadline:
             results += self.copier.take_results()
             time.sleep(0.001)
-        return [(result.num_blocks, result.fault) for result in results]
+        return [(outcome.num_blocks, outcome.reason and outcome.reason.value) for _, outcome in results]
 
 
 @pytest.fixture
-def store(pool_name):
-    store = Store(Settings.parse({"pool": pool_name, "capacity": "64MiB"}))
-    yield store
-    store.close()
+def client(pool_name):
+    client = CacheClient(Settings.parse({"pool": pool_name, "capacity": "64MiB"}))
+    yield client
+    client.close()
 
 
 @on_each_device
 @pytest.mark.parametrize("layout", ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"])
 @pytest.mark.parametrize("content", [32, 3], ids=["words", "odd bytes"])
-def test_blocks_arrive_whole_and_no_other_is_touched(store, device, layout, content):
-    writer, reader = (Rank(store, device, layout, C=content) for _ in range(2))
-    check_round_trip(writer.pages, writer.layers)
+def test_blocks_arrive_whole_and_no_other_is_touched(client, device, layout, content):
+    writer, reader = (Rank(client, device, layout, C=content) for _ in range(2))
+    check_round_trip(writer.layout, writer.layers)
     sources, targets = torch.randperm(40)[:20].tolist(), torch.randperm(40)[:20].tolist()
     expected = reader.kv.clone()
     expected[:, targets] = writer.kv[:, sources]
@@ -81,13 +82,13 @@ def test_blocks_arrive_whole_and_no_other_is_touched(store, device, layout, cont
     reader.copier.load(reader.job(HASHES, targets))
     assert reader.results() == [(20, None)]
     assert torch.equal(reader.kv, expected)
-    assert len(reader.pages.bundles) == 1  # One kernel moves all layers.
+    assert len(reader.layout.bundles) == 1  # One kernel moves all layers.
 
 
 @on_each_device
 @pytest.mark.parametrize("layout", ["LBHNC", "BLNHC"])
-def test_staged_and_direct_copies_store_the_same_bytes(store, device, layout):
-    writer, reader = Rank(store, device, layout), Rank(store, "cpu", layout, is_staged=False)
+def test_staged_and_direct_copies_store_the_same_bytes(client, device, layout):
+    writer, reader = Rank(client, device, layout), Rank(client, "cpu", layout, is_staged=False)
     writer.copier.save([writer.job(HASHES, range(20))])
     assert writer.results() == [(20, None)]
     reader.copier.load(reader.job(HASHES, range(20)))
@@ -96,8 +97,8 @@ def test_staged_and_direct_copies_store_the_same_bytes(store, device, layout):
 
 
 @on_each_device
-def test_blocks_may_be_reused_as_soon_as_a_save_has_been_asked_for(store, device):
-    rank = Rank(store, device)
+def test_blocks_may_be_reused_as_soon_as_a_save_has_been_asked_for(client, device):
+    rank = Rank(client, device)
     original = rank.kv[:, :20].clone()
     rank.gate.clear()
     rank.copier.save([rank.job(HASHES, range(20))])
@@ -110,8 +111,8 @@ def test_blocks_may_be_reused_as_soon_as_a_save_has_been_asked_for(store, device
 
 
 @on_each_device
-def test_a_load_stops_at_the_first_missing_block(store, device):
-    rank = Rank(store, device)
+def test_a_load_stops_at_the_first_missing_block(client, device):
+    rank = Rank(client, device)
     rank.copier.save([rank.job(HASHES[:7] + HASHES[8:], [*range(7), *range(8, 20)])])
     assert rank.results() == [(19, None)]
     expected = rank.kv.clone()
@@ -121,8 +122,8 @@ def test_a_load_stops_at_the_first_missing_block(store, device):
     assert torch.equal(rank.kv, expected)
 
 
-def test_a_stuck_device_holds_no_caller_and_staging_stays_bounded(store):
-    rank = Rank(store, "cpu", num_buffers=2)
+def test_a_stuck_device_holds_no_caller_and_staging_stays_bounded(client):
+    rank = Rank(client, "cpu", num_buffers=2)
     rank.copier.save([rank.job(HASHES[:2], range(2))])
     assert rank.results() == [(2, None)]
     rank.gate.clear()
@@ -135,8 +136,8 @@ def test_a_stuck_device_holds_no_caller_and_staging_stays_bounded(store):
 
 
 @pytest.mark.cuda
-def test_neither_copy_waits_for_a_busy_compute_stream_and_a_load_comes_after_it(store):
-    rank = Rank(store, "cuda")
+def test_neither_copy_waits_for_a_busy_compute_stream_and_a_load_comes_after_it(client):
+    rank = Rank(client, "cuda")
     original = rank.kv[:, :3].clone()
     rank.copier.save([rank.job(HASHES[:3], range(3))])
     assert rank.results() == [(3, None)]
@@ -170,5 +171,5 @@ def test_staging_holds_a_step_within_its_bounds(monkeypatch, block_mib, step_mib
 
 
 def test_it_imports_without_vllm():
-    code = "import sys; sys.modules['vllm'] = None; import mooncake_conn_plugins.vllm.staging"
+    code = "import sys; sys.modules['vllm'] = None; import mooncake_conn_plugins.common.staging"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

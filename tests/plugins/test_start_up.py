@@ -10,10 +10,13 @@ from vllm.v1.engine.utils import _apply_dp_identity_suffix
 
 from mooncake_conn import Pool, SettingError
 from mooncake_conn.cli.main import main
+from mooncake_conn.client import CacheClient, ModelCache
 from mooncake_conn.hashing import ALGORITHMS, CRYPTOGRAPHIC
 from mooncake_conn.pool.records import read_records
 from mooncake_conn_plugins import vllm as plugin
-from mooncake_conn_plugins.vllm import compat, fingerprint, membership, pages, scheduler, worker
+from mooncake_conn_plugins.common import layout, staging
+from mooncake_conn_plugins.vllm import compat
+from mooncake_conn_plugins.vllm.worker import fingerprint, worker
 from tests.plugins.rig import Layer, multi_connector, prompt
 from tests.plugins.rig import engine as rig_engine
 from tests.plugins.support import assert_serves_without_the_cache, gauges, hit, only_warning, segments
@@ -196,8 +199,8 @@ def test_weights_from_no_files_need_a_model_id(make_engine, pool_name):
 
 
 def test_workers_on_another_host_are_told_of(make_engine, pool_name, monkeypatch):
-    places = iter(["here", "there", "here"])
-    monkeypatch.setattr(fingerprint, "place", lambda settings: next(places))
+    shm_ids = iter(["here", "there", "here"])
+    monkeypatch.setattr(CacheClient, "shm_id", lambda client: next(shm_ids))
     assert_serves_without_the_cache(make_engine(tp=2), pool_name, "workers on one host")
 
 
@@ -218,14 +221,14 @@ def test_a_recurrent_model_without_prefix_caching_is_told_of(make_engine, pool_n
     ids=["K and V first", "heads first", "tokens first", "part of a page", "a list"],
 )
 def test_an_unknown_layout_is_refused(make_engine, pool_name, monkeypatch, change):
-    layer = worker._layer
-    monkeypatch.setattr(worker, "_layer", lambda tensor, spec: layer(change(tensor), spec))
+    describe = worker.describe_layer
+    monkeypatch.setattr(worker, "describe_layer", lambda tensor, spec: describe(change(tensor), spec))
     assert_serves_without_the_cache(make_engine(), pool_name, "unknown layout", "Upgrade mooncake-conn")
 
 
 def test_a_view_that_loses_bytes_fails_the_round_trip(make_engine, pool_name, monkeypatch):
-    bundled = pages._bundled
-    monkeypatch.setattr(pages, "_bundled", lambda views: bundled(views[:-1]))
+    bundled = layout._bundled
+    monkeypatch.setattr(layout, "_bundled", lambda views: bundled(views[:-1]))
     assert_serves_without_the_cache(make_engine(), pool_name, "did not survive a round trip")
 
 
@@ -249,11 +252,11 @@ def test_an_incompatible_release_breaks_only_an_engine_that_selects_us(make_engi
 @pytest.mark.parametrize(
     ("owner", "method"),
     [
-        (membership.Membership, "_make_catalog"),
-        (membership.Membership, "confirm_seed"),
-        (scheduler.SchedulerSide, "_plan_save"),
-        (worker.WorkerSide, "_describe"),
-        (worker.WorkerSide, "_start"),
+        (CacheClient, "register"),
+        (compat, "effective_seed"),
+        (ModelCache, "plan_save"),
+        (fingerprint, "layer_facts"),
+        (staging, "make_copier"),
     ],
 )
 def test_an_error_of_ours_turns_the_cache_off_and_the_engine_goes_on(

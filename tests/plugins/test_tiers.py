@@ -12,7 +12,7 @@ from mooncake_conn import block_hashes
 from mooncake_conn.tiers import mover
 from tests.plugins.rig import HASHES_LOOKAHEAD, prompt
 from tests.plugins.rig import engine as rig_engine
-from tests.plugins.support import BLOCK, assert_nothing_left, await_publishing, counts, hit, serve
+from tests.plugins.support import BLOCK, assert_nothing_left, counts, hit, serve
 from tests.tiers.fixtures import PATIENT
 from tests.tiers.hosts import wait_until
 
@@ -42,7 +42,7 @@ def make_host(pool_dir, make_engine, folder, monkeypatch):
 
 
 def mover_of(engine):
-    return engine.connector._scheduler._remote._mover
+    return engine.connector._scheduler._client._prefetcher._mover
 
 
 def tier_count(engine, name):
@@ -51,11 +51,15 @@ def tier_count(engine, name):
     return sum(count for key, count in counts(engine).items() if key.startswith(f"tier_{name} "))
 
 
+def published(engine):
+    pool = engine.options.settings
+    return list(Path(pool["directory"]).glob(f"mckv.{pool['pool']}.{'?' * 32}.*"))
+
+
 def write(engine, tokens, **options):
     """Serves a request, and waits until every part that it saved is in the tier."""
     result = serve(engine, tokens, **options)
-    pool = engine.options.settings
-    names = {path.name.split(".", 2)[2] for path in Path(pool["directory"]).glob(f"mckv.{pool['pool']}.{'?' * 32}.*")}
+    names = published(engine)
     wait_until(lambda: tier_count(engine, "written_blocks") == len(names), f"{len(names)} blocks")
     return result
 
@@ -148,7 +152,7 @@ def test_others_run_while_requests_wait_and_one_of_those_can_be_aborted(make_hos
             reader.step()
         assert (local.tokens, waiting.tokens, aborted.tokens) == (local.expected, [], [])
         reader.abort(aborted.id)
-        assert len(mover_of(reader)._pending) == 1
+        assert mover_of(reader).num_pending_fetches == 1
     reader.run()
     assert (waiting.tokens, waiting.reused) == (waiting.expected, 64)
     assert_nothing_left(reader)
@@ -185,6 +189,6 @@ def test_saves_that_no_step_has_reported_are_written_when_the_engine_ends(make_h
     while not result.finish_reason:
         writer.step()
     gate.set()
-    await_publishing(writer)
+    wait_until(lambda: len(published(writer)) == 4, "the saves")
     writer.close()
     assert hit(make_host(), prompt(70)) == 64

@@ -5,6 +5,7 @@ import logging
 import os
 import tempfile
 import time
+import weakref
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
@@ -43,10 +44,22 @@ class Result:
     """A request's outcome so far. The counts come from the forward pass, whatever the connector claims."""
 
     def __init__(self, request, sequence):
-        self.request, self.id, self.sequence = request, request.request_id, sequence
+        self.request = request  # None once it has finished
+        self.id = request.request_id
+        self.sequence = sequence
+        self._num_preemptions = 0
         self.expected = sequence.tokens[sequence.num_prompt_tokens :][: request.max_tokens].tolist()
         self.tokens = []
         self.finish_reason = None  # then "length", "abort" or "error"
+
+    @property
+    def num_preemptions(self):
+        return self.request.num_preemptions if self.request else self._num_preemptions
+
+    def finish(self, reason):
+        self.finish_reason = reason
+        self._num_preemptions = self.num_preemptions
+        self.request = None
 
     @property
     def reused(self):
@@ -96,6 +109,7 @@ class Engine:
         self.connector_stats = []  # as each step sends them to the front end
         self.results = {}  # of unfinished requests
         self._sequences, self._adapters, self._ids = {}, {}, itertools.count()
+        self._requests = weakref.WeakSet()
         self._environment = {"PYTHONHASHSEED": options.hash_seed}
         self._hash_globals = {"NONE_HASH": None, "_NONE_HASH_SEED": None}
         with ExitStack() as self._cleanup:
@@ -169,6 +183,7 @@ class Engine:
             assert request.num_tokens + max_tokens <= self.config.model_config.max_model_len, "Raise num_blocks."
             self._sequences[request.request_id] = sequence
             self.results[request.request_id] = Result(request, sequence)
+            self._requests.add(request)
             self.core.add_request(request)
         return self.results[request.request_id]
 
@@ -188,7 +203,7 @@ class Engine:
             self._finish(request_id, "abort")
 
     def _finish(self, request_id, reason):
-        self.results.pop(request_id).finish_reason = reason
+        self.results.pop(request_id).finish(reason)
         del self._sequences[request_id]
 
     @property
@@ -235,6 +250,10 @@ class Engine:
 
     def _statuses(self):
         return {request_id: request.status.name for request_id, request in self.scheduler.requests.items()}
+
+    def num_kept_requests(self):
+        """The requests that anything in the process still refers to."""
+        return len(self._requests)
 
     def assert_idle(self):
         assert not (self.has_work or self.results or self.scheduler.requests), f"Left over: {self._statuses()}"

@@ -10,6 +10,7 @@ from tests.plugins.rig import versions
 from tests.plugins.rig.sequence import Sequence, digest
 
 JUNK = np.uint64(0xDEADDEADDEADDEAD)
+COMPRESSION_RATIO = 4
 
 
 class WrongKVError(AssertionError):
@@ -25,6 +26,7 @@ class Progress:
     block_ids: list[list[int]]  # by group
     position: int  # the scheduler's count runs ahead of this one while drafts are unverified
     num_known_tokens: int  # the prompt, and after a preemption the output so far
+    first_position: int  # where its first forward pass began
     drafts: list[int] = field(default_factory=list)
     state_column: int | None = None  # where in the block table the recurrent state is...
     state_offset: int = 0  # ...and how many accepted drafts further on
@@ -101,7 +103,25 @@ class AttentionCache(LayerCache):
     def read(self, chunk):
         start = max(0, chunk.start - self.window + 1) if self.window else 0
         start = chunk.start - chunk.start % self.chunk if self.chunk else start
+        start = max(start, chunk.request.first_position) if self.kind == "replay" else start
         self.check(chunk.request, self.words[self.slots(chunk.request, start, chunk.kept)], start, chunk.kept)
+
+
+class RingCache(AttentionCache):
+    """A request's one block has the tokens since the last multiple of COMPRESSION_RATIO."""
+
+    def slots(self, request, start, stop):
+        return request.block_ids[self.group][0], slice(None), np.arange(start, stop) % self.block_size
+
+    def write(self, chunk, lookahead=0):
+        request = chunk.request
+        first_open = chunk.start - chunk.start % COMPRESSION_RATIO
+        self.check(request, self.words[self.slots(request, first_open, chunk.start)], first_open, chunk.start)
+        start = max(chunk.start, chunk.kept - self.block_size)
+        self.words[self.slots(request, start, chunk.kept)] = self.contents(chunk.sequence, start, chunk.kept)
+
+    def read(self, chunk):
+        """It was checked before the write replaced it."""
 
 
 class RecurrentCache(LayerCache):

@@ -137,7 +137,7 @@ class LayerModule(torch.nn.Module, AttentionLayerBase):
         super().__init__()
         self.layer, self.layer_name = layer, layer_name(index, layer)
         self.kv_sharing_target_layer_name = None if layer.shares is None else layer_name(layer.shares, layer)
-        self.sliding_window = options.window if layer.kind == "sliding" else None
+        self.sliding_window = options.window if layer.kind in ("sliding", "replay") else None
         self.chunk = 3 * options.block_size if layer.kind == "chunked" else None
         self.is_draft_layer = layer.kind == "draft"
         self.tokens_ahead = int(self.is_draft_layer and options.draft_looks_ahead)
@@ -173,14 +173,17 @@ class LayerModule(torch.nn.Module, AttentionLayerBase):
                 dtypes=(config.model_config.dtype, torch.float32),
                 page_size_padded=page_bytes if config.model_config.is_hybrid else None,
             )
+        shape = {"block_size": block_size, "num_kv_heads": self.num_kv_heads, "head_size": layer.head_size}
+        if layer.kind == "ring":
+            return versions.ring_cache(dtype=dtype, **shape)
+        if layer.kind == "replay":
+            return versions.replay_cache(self.sliding_window, dtype=dtype, **shape)
         return versions.attention_cache(
             self.sliding_window,
             self.chunk,
             is_mla,
             self.is_draft_layer,
-            block_size=block_size,
-            num_kv_heads=self.num_kv_heads,
-            head_size=layer.head_size,
+            **shape,
             dtype=dtype,
             kv_quant_mode=get_kv_quant_mode(cache.cache_dtype),
             page_size_padded=page_bytes + layer.padding_bytes if layer.padding_bytes else None,

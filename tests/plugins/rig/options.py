@@ -10,7 +10,7 @@ LAYOUTS = [layout.name for layout in KVCacheLayout]
 
 @dataclass(frozen=True)
 class Layer:
-    kind: str = "full"  # or "mla", "sliding", "chunked", "recurrent", "draft"
+    kind: str = "full"  # or "mla", "sliding", "chunked", "recurrent", "draft", "ring", "replay"
     head_size: int = 8
     blocks: int = 1  # its block size, in the engine's blocks
     padding_bytes: int = 0  # after each page

@@ -30,6 +30,21 @@ def attention_cache(window, chunk, is_mla, is_draft, **fields):
     return specs.KVCacheLayerConfig(managers.FullAttentionManager.config(), spec, is_draft=is_draft)
 
 
+def ring_cache(**fields):
+    """One block for each request, with the tokens that are yet to be compressed."""
+    if RELEASE < 35:
+        return specs.CircularBufferSpec(**fields)
+    return managers.CircularBufferManager.layer_config(specs.AttentionSpec(**fields))
+
+
+def replay_cache(window, **fields):
+    """A sliding window that vLLM computes again after a hit."""
+    if RELEASE < 35:
+        return specs.SlidingWindowMLASpec(sliding_window=window, bounded_replay=True, **fields)
+    spec = specs.AttentionSpec(**fields)
+    return managers.SlidingWindowManager.layer_config(spec, sliding_window=window, bounded_replay=True)
+
+
 def recurrent_cache(config, **fields):
     cache, spare = config.cache_config, config.num_speculative_tokens
     if RELEASE < 35:

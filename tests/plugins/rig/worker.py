@@ -1,6 +1,7 @@
 """An executor whose ranks take turns in this process. All that real ranks send or receive goes through pickle."""
 
 import pickle
+from collections import Counter
 from concurrent.futures import Future
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -18,8 +19,9 @@ from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.worker.gpu.kv_connector import get_kv_connector
 from vllm.v1.worker.utils import allocate_kv_cache
 
+from mooncake_conn_plugins.vllm.metadata import ConnectorMetadata, WorkerMetadata
 from tests.plugins.rig import versions
-from tests.plugins.rig.forward import JUNK, AttentionCache, Batch, Chunk, Progress, RecurrentCache
+from tests.plugins.rig.forward import JUNK, AttentionCache, Batch, Chunk, Progress, RecurrentCache, RingCache
 from tests.plugins.rig.model import make_layers
 
 
@@ -149,7 +151,7 @@ class Worker:
                 facts = [options.dtype, options.cache_dtype]
                 facts += [options.kv_scale] if options.cache_dtype.startswith("fp8") else []
                 facts += [options.draft_weights] if module.is_draft_layer else []
-                cache_class = RecurrentCache if module.layer.kind == "recurrent" else AttentionCache
+                cache_class = {"recurrent": RecurrentCache, "ring": RingCache}.get(module.layer.kind, AttentionCache)
                 size = versions.block_size_of(group)
                 self.caches.append(cache_class(module, self.kv_caches[name], index, size, num_blocks, facts))
         self.fill(range(num_blocks), JUNK)
@@ -227,7 +229,9 @@ class Worker:
     def admit(self, request_id, block_ids, position, num_outputs):
         sequence = self.sequences[request_id]
         num_known_tokens = sequence.num_prompt_tokens + num_outputs
-        self.requests[request_id] = Progress(request_id, sequence, list(block_ids), position, num_known_tokens)
+        self.requests[request_id] = Progress(
+            request_id, sequence, list(block_ids), position, num_known_tokens, position
+        )
 
     def take_draft_token_ids(self):
         requests = [chunk.request for chunk in self.batch.chunks]
@@ -241,6 +245,7 @@ class RigExecutor(Executor):
         self.workers = [Worker(config, options, rank, sequences) for rank in range(options.tp * options.pp)]
         self.output_rank = len(self.workers) - options.tp
         self.new_blocks = []  # allocated since the last step
+        self.unanswered_jobs = Counter()  # by id, the ranks that have yet to report one of our loads or saves
         super().__init__(config)
 
     def _init_executor(self): ...
@@ -257,10 +262,22 @@ class RigExecutor(Executor):
     def execute_model(self, scheduler_output, non_block=True):
         outputs = self.collective_rpc("execute", args=(scheduler_output, self.new_blocks))
         self.new_blocks.clear()
+        self.follow_jobs(scheduler_output, outputs)
         aggregator, rank = self.kv_output_aggregator, self.output_rank
         self.output = Future()
         self.output.set_result(aggregator.aggregate(outputs, rank) if aggregator else outputs[rank])
         return self.output
+
+    def follow_jobs(self, step, outputs):
+        metadata = step.kv_connector_metadata
+        for each in getattr(metadata, "metadata", [metadata]):  # A MultiConnector has one for each child.
+            if isinstance(each, ConnectorMetadata):
+                self.unanswered_jobs.update({job.id: len(self.workers) for job in each.loads + each.saves})
+        for output in outputs:
+            metadata = output and output.kv_connector_output and output.kv_connector_output.kv_connector_worker_meta
+            for each in getattr(metadata, "metadata", [metadata]):
+                if isinstance(each, WorkerMetadata):
+                    self.unanswered_jobs -= Counter(result.job_id for result in each.results)
 
     def sample_tokens(self, grammar_output, non_block=True):
         return self.output

@@ -1,4 +1,4 @@
-"""One rank's KV tensors, as blocks of bytes. Importable without vLLM.
+"""One rank's KV tensors, as blocks of bytes.
 
 A block's payload is its layers end to end. Each is [kernel blocks, heads, tokens, content], with heads and tokens
 swapped if they are in the tensor's memory.
@@ -14,35 +14,43 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from mooncake_conn.pool.mapping import Bytes
+from mooncake_conn.client import ArrayRows
 
-from .jobs import UnsupportedError
+from .errors import UnsupportedError
 
 
 class Layer(NamedTuple):
     tensor: torch.Tensor  # [kernel blocks, heads, tokens, content]
-    num_heads: int  # These two are what vLLM says of it.
+    num_heads: int  # These two are what the engine says of it.
     block_bytes: int
 
 
 @dataclass(frozen=True)
-class Pages:
-    """The blocks of one cache group, of which this rank has one of `shards` equal ranges of heads."""
+class KVLayout:
+    """The blocks of one cache group, of which this rank has one of `num_shards` equal ranges of heads."""
 
     bundles: Sequence[torch.Tensor]  # Bytes as [blocks, layers, kernel blocks, ...]: one copy moves many layers.
     head_axis: int  # Of a bundle's block.
     shard: int = 0
-    shards: int = 1
+    num_shards: int = 1
     is_replica: bool = False  # An earlier rank holds the same bytes, and saves them.
 
     @classmethod
     def of(
-        cls, layers: Mapping[str, Layer], *, tokens_first: bool = False, rank: int = 0, ranks: int = 1, shards: int = 1
-    ) -> "Pages":
+        cls,
+        layers: Mapping[str, Layer],
+        *,
+        tokens_first: bool = False,
+        rank: int = 0,
+        num_ranks: int = 1,
+        num_shards: int = 1,
+    ) -> "KVLayout":
         views = [_by_block(name, layer) for name, layer in layers.items()]
-        views = [view.transpose(2, 3) for view in views] if tokens_first else views
-        shard, replica = divmod(rank, ranks // shards)
-        return cls(list(_bundled(views)), 3 if tokens_first else 2, shard, shards, replica > 0)
+        if tokens_first:
+            views = [view.transpose(2, 3) for view in views]
+        shard, replica = divmod(rank, num_ranks // num_shards)
+        head_axis = 3 if tokens_first else 2
+        return cls(list(_bundled(views)), head_axis, shard, num_shards, is_replica=replica > 0)
 
     @property
     def device(self) -> torch.device:
@@ -52,7 +60,7 @@ class Pages:
     def block_bytes(self) -> int:
         return sum(math.prod(bundle.shape[1:]) for bundle in self.bundles)
 
-    def over(self, buffer: torch.Tensor) -> "Pages":
+    def over(self, buffer: torch.Tensor) -> "KVLayout":
         """Blocks of the same shape in a buffer of bytes, each laid out as its payload."""
         count = len(buffer) // self.block_bytes
         rows = buffer[: count * self.block_bytes].view(count, self.block_bytes)
@@ -64,31 +72,32 @@ class Pages:
 
     # On the host, with numpy, which starts no threads of its own.
 
-    def write_payload(self, block: int, payload: Bytes) -> None:
+    def rows(self, block_ids: Sequence[int]) -> ArrayRows:
+        """Return these blocks in the form that the pool copies to and from."""
+        return ArrayRows(self._arrays, block_ids)
+
+    def overlapping_shards(self, num_shards: int) -> range:
+        """Return which of so many shards have some of our heads."""
+        first = self.shard * num_shards // self.num_shards
+        stop = -(-(self.shard + 1) * num_shards // self.num_shards)
+        return range(first, stop)
+
+    def take_heads(self, block_id: int, payload: NDArray[np.uint8], shard: int, num_shards: int) -> None:
+        """Copy our heads out of a payload that an engine of another tensor parallel size has written."""
         offset = 0
         for array in self._arrays:
-            source = array[block]
-            np.ndarray(source.shape, np.uint8, payload, offset)[...] = source
+            target = array[block_id]
+            our_heads = target.shape[self.head_axis]
+            their_heads = our_heads * self.num_shards // num_shards
+            shape = list(target.shape)
+            shape[self.head_axis] = their_heads
+            source = np.ndarray(shape, np.uint8, payload, offset)
             offset += source.size
-
-    def overlapping(self, shards: int) -> range:
-        """Which of so many shards have heads of ours."""
-        return range(self.shard * shards // self.shards, -(-(self.shard + 1) * shards // self.shards))
-
-    def read_payload(self, block: int, payload: Bytes, shard: int, shards: int) -> None:
-        """Take our heads from the payload of one of `shards` shards."""
-        offset, axis = 0, self.head_axis
-        for array in self._arrays:
-            target = array[block]
-            ours = target.shape[axis]
-            theirs = ours * self.shards // shards
-            source = np.ndarray((*target.shape[:axis], theirs, *target.shape[axis + 1 :]), np.uint8, payload, offset)
-            offset += source.size
-            if shards != self.shards:
-                lead, before = shard * theirs - self.shard * ours, (slice(None),) * axis
-                target = target[(*before, slice(max(lead, 0), lead + theirs))]
-                source = source[(*before, slice(max(-lead, 0), ours - lead))]
-            target[...] = source
+            lead = shard * their_heads - self.shard * our_heads  # Their first head, counted from our first.
+            outer_axes = (slice(None),) * self.head_axis
+            ours = slice(max(lead, 0), lead + their_heads)
+            theirs = slice(max(-lead, 0), our_heads - lead)
+            target[(*outer_axes, ours)] = source[(*outer_axes, theirs)]
 
     @cached_property
     def _arrays(self) -> list[NDArray[Any]]:
@@ -96,11 +105,11 @@ class Pages:
 
     # On any device, with one kernel for each bundle.
 
-    def gather(self, block_ids: torch.Tensor, staged: "Pages") -> None:
+    def gather(self, block_ids: torch.Tensor, staged: "KVLayout") -> None:
         for ours, theirs in zip(self._words, staged._words, strict=True):
             torch.index_select(ours, 0, block_ids, out=theirs[: len(block_ids)].view(ours.dtype))
 
-    def scatter(self, block_ids: torch.Tensor, staged: "Pages") -> None:
+    def scatter(self, block_ids: torch.Tensor, staged: "KVLayout") -> None:
         for ours, theirs in zip(self._words, staged._words, strict=True):
             ours.index_copy_(0, block_ids, theirs[: len(block_ids)].view(ours.dtype))
 
@@ -114,9 +123,9 @@ class Pages:
 
 
 @torch.inference_mode()
-def check_round_trip(pages: Pages, layers: Mapping[str, Layer]) -> None:
-    """Move a block through a payload, and see in vLLM's own tensors that all of it arrived and nothing else moved."""
-    if min(len(bundle) for bundle in pages.bundles) < 3:
+def check_round_trip(layout: KVLayout, layers: Mapping[str, Layer]) -> None:
+    """Move a block through a payload, and see in the engine's tensors that all of it arrived and nothing else moved."""
+    if min(len(bundle) for bundle in layout.bundles) < 3:
         raise UnsupportedError("the KV cache has fewer than 3 blocks, or an unknown layout")
     views = [layer.tensor.view(torch.uint8) for layer in layers.values()]
     views = [
@@ -128,9 +137,9 @@ def check_round_trip(pages: Pages, layers: Mapping[str, Layer]) -> None:
     try:
         for view, pattern in zip(views, patterns, strict=True):
             view.copy_(pattern)
-        staged = pages.over(torch.empty(pages.block_bytes, dtype=torch.uint8, device=pages.device))
-        pages.gather(torch.tensor([0], device=pages.device), staged)
-        pages.scatter(torch.tensor([1], device=pages.device), staged)
+        staged = layout.over(torch.empty(layout.block_bytes, dtype=torch.uint8, device=layout.device))
+        layout.gather(torch.tensor([0], device=layout.device), staged)
+        layout.scatter(torch.tensor([1], device=layout.device), staged)
         for name, view, pattern in zip(layers, views, patterns, strict=True):
             first, _, third = pattern.chunk(3)
             if not torch.equal(view.cpu(), torch.cat([first, first, third])):

@@ -18,7 +18,7 @@ class Completion:
             self.future.result()
 
 
-class SlowLane:
+class SlowStream:
     """Runs its work in order, some time later, and only while `gate` is set."""
 
     def __init__(self, gate, max_delay=0.002):

@@ -1,4 +1,4 @@
-"""Finds the files that vLLM loaded a model or an adapter from, and digests them."""
+"""Finds the files that vLLM loaded a model from, and digests them."""
 
 import json
 import os
@@ -7,11 +7,13 @@ from typing import Any
 
 from vllm.model_executor.model_loader.weight_utils import filter_files_not_needed_for_inference
 
-from mooncake_conn.weights import UnknownWeightsError, digest_files, find_files, matching_files
+from mooncake_conn.weights import UnknownWeightsError, digest_files, matching_files
 
-from . import compat
+from ...common.files import local_copy
+from .. import compat
 
-_SAFETENSORS, _MISTRAL = "*.safetensors", "consolidated*.safetensors"
+_SAFETENSORS = "*.safetensors"
+_MISTRAL = "consolidated*.safetensors"
 
 # By load format, in the order in which vLLM tries them.
 _PATTERNS = {
@@ -25,7 +27,6 @@ _PATTERNS = {
     "gguf": ("*.gguf",),
 }
 _FORMATS_WITHOUT_INDEX = ("runai_streamer", "sharded_state", "runai_streamer_sharded")
-_ADAPTER_PATTERNS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
 
 
 def reads_files(load_config: Any) -> bool:
@@ -38,12 +39,16 @@ def model_digest(model_config: Any, load_config: Any, load_start_ns: int, model:
     if getattr(model, "secondary_weights", None):
         raise UnknownWeightsError("this model takes some of them from a second checkpoint")
     name = model_config.model_weights or model_config.model
-    source = _local_copy(name, model_config.revision, load_config.download_dir)
+    source = local_copy(name, model_config.revision, load_config.download_dir)
     commit = getattr(model_config.hf_config, "_commit_hash", None)
     if commit and not os.path.exists(name) and source.name != commit:
         raise UnknownWeightsError(f"{name} got a new revision after loading began")
     files = _weight_files(source, load_config.load_format, getattr(model, "allow_patterns_overrides", None))
-    companions = ["*quant*config.json"] * bool(model_config.quantization) + ["*.py"] * model_config.trust_remote_code
+    companions = []
+    if model_config.quantization:
+        companions.append("*quant*config.json")
+    if model_config.trust_remote_code:
+        companions.append("*.py")
     if source.is_dir():
         files += [file for pattern in companions for file in matching_files(source, pattern)]
     return digest_files(files, load_start_ns)
@@ -83,25 +88,6 @@ def _indexed_files(index: Path) -> list[Path]:
 def processor_digest(model_config: Any, load_start_ns: int) -> str:
     sources = {model_config.model: model_config.revision, model_config.tokenizer: model_config.tokenizer_revision}
     # Processors are fetched into the default cache, whatever --download-dir says.
-    folders = [_local_copy(name, revision) for name, revision in sources.items()]
+    folders = [local_copy(name, revision) for name, revision in sources.items()]
     files = dict.fromkeys(file for folder in folders for file in sorted(folder.glob("*processor_config.json")))
     return digest_files(list(files), load_start_ns)
-
-
-def adapter_files(path: str) -> list[Path]:
-    return find_files(_local_copy(os.path.expanduser(path)), _ADAPTER_PATTERNS, ["adapter_config.json"])
-
-
-def _local_copy(name: str, revision: str | None = None, cache: str | None = None) -> Path:
-    """A path, or the folder of a Hub name in the local cache. Nothing is downloaded."""
-    if os.path.exists(name):
-        return Path(name)
-    try:
-        from huggingface_hub import snapshot_download
-
-        # No pattern, since a snapshot that lacks files which vLLM never wanted would count as incomplete.
-        return Path(
-            snapshot_download(name, revision=revision, cache_dir=cache, local_files_only=True, allow_patterns=[])
-        )
-    except Exception:
-        raise UnknownWeightsError(f"{name} is neither a local path nor in the Hugging Face cache") from None

@@ -8,21 +8,20 @@ from typing import Any
 
 import torch
 
-from . import patches
-from .tensor_digest import as_words, tensor_digest
+from ...common.tensor_digest import as_words, tensor_digest
+from .. import patches
 
 OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
 
 # Other buffers may be scratch space.
 _LASTING_BUFFERS = ("cos_sin_cache", "_q_scale", "_k_scale", "_v_scale")
-CHECK_CALL = "mooncake_conn_check_weights"  # Added to the worker, for the scheduler to call.
 
 SAMPLE_SECONDS = 1.0
 NUM_SAMPLED_PARAMETERS = 48
 NUM_SAMPLED_WORDS = 64
 
 
-class WeightsWatch:
+class WeightMonitor:
     """Hooks the calls that load weights, checksums all of them after a suspect call, and samples some in between."""
 
     def __init__(self, worker: Any, config: Any) -> None:
@@ -32,7 +31,7 @@ class WeightsWatch:
         self._is_suspect = False
         self._has_slept = False
         self._sample_after = 0.0
-        self._places: list[tuple[torch.nn.Module, str]] | None = None
+        self._param_refs: list[tuple[torch.nn.Module, str]] | None = None
         self._stream: Any = None
         # Some platforms repack weights out of sight of any checksum, so a call that loads weights counts as a change.
         patches.WORKER_LOADS_WEIGHTS.wrap(worker, self._while_loading)
@@ -40,15 +39,15 @@ class WeightsWatch:
         patches.MODEL_LOADS_WEIGHTS.wrap(self._model, self._while_loading)
         patches.WORKER_MAY_CHANGE_WEIGHTS.wrap(worker, self._while_suspect)
         patches.WORKER_SLEEPS.wrap(worker, self._while_falling_asleep)
-        setattr(worker, CHECK_CALL, self._check_now)
+        setattr(worker, patches.CHECK_WEIGHTS_CALL, self._check_now)
 
     def start(self) -> None:
         """Remember the weights as they are now, after vLLM's warm-up."""
-        if self._places is not None:
+        if self._param_refs is not None:
             return
-        self._places = list(self._lasting_parameters())
-        self._sampled = random.Random(0).sample(self._places, min(NUM_SAMPLED_PARAMETERS, len(self._places)))
-        if any(getattr(module, name).is_cuda for module, name in self._places):
+        self._param_refs = list(self._lasting_parameters())
+        self._sampled = random.Random(0).sample(self._param_refs, min(NUM_SAMPLED_PARAMETERS, len(self._param_refs)))
+        if any(getattr(module, name).is_cuda for module, name in self._param_refs):
             self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
         self._checksums, self._samples = self._checksum(), self._sample()
 
@@ -110,7 +109,7 @@ class WeightsWatch:
     def _checksum(self) -> list[object]:
         """Of the parameters, and of what else decides a forward pass: constants, the modules' code and their hooks."""
         modules = list(self._model.modules())
-        tensors = [getattr(module, name) for module, name in self._places or ()]
+        tensors = [getattr(module, name) for module, name in self._param_refs or ()]
         tensors += [
             each for module in modules for name in _LASTING_BUFFERS if (each := module._buffers.get(name)) is not None
         ]

@@ -3,9 +3,7 @@
 import dataclasses
 import enum
 import math
-import os
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,39 +11,16 @@ from vllm import envs
 from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
 
-from mooncake_conn.identity import ALGORITHM_FACT, MODEL_ID_PREFIX, SEED_FACT
-from mooncake_conn.pool.directory import SHM_PATH
-from mooncake_conn.pool.segment import FORMAT_VERSION
+from mooncake_conn.client import FORMAT_VERSION
+from mooncake_conn.identity import MODEL_ID_PREFIX
 from mooncake_conn.settings import Settings
 from mooncake_conn.weights import UnknownWeightsError
 
-from . import checkpoints, compat, patches
-from .compat import CacheGroup
-from .jobs import UnsupportedError
-from .messages import Split
-
-FIXES = {
-    "weights": "serve the same checkpoint",
-    ALGORITHM_FACT: "use the same --prefix-caching-hash-algo",
-    SEED_FACT: "give every engine the same PYTHONHASHSEED, or unset it and use sha256",
-    "dtype": "use the same --dtype",
-    "block size": "use the same --block-size",
-    "KV cache dtype": "use the same --kv-cache-dtype",
-    "quantization": "use the same --quantization",
-    "load format": "use the same --load-format",
-    "vLLM version": "run the same version of vLLM",
-    "model config": "use the same config.json and --hf-overrides",
-    "long rope": "use the same --max-model-len",
-    "tensor parallel size": "use the same --tensor-parallel-size, since this model's KV does not split by head",
-    "pipeline parallel size": "use the same --pipeline-parallel-size",
-    "drafter": "use the same --speculative-config",
-    "multimodal": "use the same multimodal settings",
-    "media processor": "use the same preprocessor_config.json and processor_config.json",
-    "batch invariance": "use the same VLLM_BATCH_INVARIANT",
-    "kind of GPU": "use the same kind of GPU, or KV that is neither quantized nor batch invariant",
-    "layout": "use the same VLLM_KV_CACHE_LAYOUT",
-    "attention": "use the same attention backend on the same kind of device",
-}
+from ...common.errors import UnsupportedError
+from .. import compat, patches
+from ..compat import CacheGroup
+from ..metadata import HeadSharding
+from . import checkpoints
 
 # These keep each head's bytes within that head's range of the tensor. Others may spread a head over the page.
 _BACKENDS_THAT_SPLIT = frozenset({"FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION", "CPU_ATTN"})
@@ -54,16 +29,11 @@ _CONFIG_NOISE = frozenset({"_name_or_path", "name_or_path", "_commit_hash", "tra
 _SPEC_NOISE = frozenset({"num_kv_heads", "page_size_padded", "block_stride_alignment", "num_speculative_blocks"})
 
 
-def place(settings: Settings) -> str:
-    """Equal for processes that see the same shared memory."""
-    folder = Path(settings.directory or SHM_PATH)
-    device = next(each.stat().st_dev for each in (folder, *folder.parents) if os.path.exists(each))
-    return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {device}"
-
-
 def model_facts(config: Any, settings: Settings, model: torch.nn.Module | None) -> dict[str, Any]:
-    """What holds for every rank. Reads the weights' files, so it is for one rank alone."""
-    model_config, cache, multimodal = config.model_config, config.cache_config, config.model_config.multimodal_config
+    """Return the facts that hold for every rank. This reads the weights' files, so only one rank calls it."""
+    model_config = config.model_config
+    cache = config.cache_config
+    multimodal = model_config.multimodal_config
     facts = {
         "weights": _weights(config, model_config, settings, model),
         "load format": "files" if checkpoints.reads_files(config.load_config) else config.load_config.load_format,
@@ -85,7 +55,8 @@ def model_facts(config: Any, settings: Settings, model: torch.nn.Module | None) 
     }
     if envs.VLLM_BATCH_INVARIANT:
         facts["batch invariance"] = True  # Such an engine promises the same bits, which others' KV would break.
-    if drafter := drafter_with_kv(config):
+    drafter = drafter_with_kv(config)
+    if drafter:
         is_own_checkpoint = drafter.model != model_config.model
         facts["drafter"] = {
             "method": config.speculative_config.method,
@@ -154,11 +125,11 @@ def _long_rope(model_config: Any, model: torch.nn.Module | None) -> bool:
     return bool(model_config.max_model_len > short)
 
 
-def split_of(group: CacheGroup, config: Any, model: torch.nn.Module | None) -> Split:
+def head_sharding(group: CacheGroup, config: Any, model: torch.nn.Module | None) -> HeadSharding:
     modules = config.compilation_config.static_forward_context
     num_ranks = config.parallel_config.tensor_parallel_size
     if group.kind == compat.RECURRENT:
-        return Split(1 if all(spec.tp_replicated for spec in group.specs.values()) else num_ranks, heads=0)
+        return HeadSharding(1 if all(spec.tp_replicated for spec in group.specs.values()) else num_ranks, num_heads=0)
     # With more ranks than heads, neighbouring ranks hold the same one. The most heads of any layer is the safe count.
     owners = [each for each in (config.model_config, drafter_with_kv(config)) if each]
     totals = [each.get_total_num_kv_heads() for each in owners]
@@ -168,10 +139,10 @@ def split_of(group: CacheGroup, config: Any, model: torch.nn.Module | None) -> S
     most = max(
         spec.max_tp_shards or (max(totals) if spec.num_kv_heads == 1 else num_ranks) for spec in group.specs.values()
     )
-    shards = most if most < num_ranks and num_ranks % most == 0 else num_ranks
+    num_shards = most if most < num_ranks and num_ranks % most == 0 else num_ranks
     if all(_splits_by_head(spec, modules[name]) for name, spec in group.specs.items()):
-        return Split(shards, math.gcd(*(spec.num_kv_heads * shards for spec in group.specs.values())))
-    return Split(shards, heads=0)
+        return HeadSharding(num_shards, math.gcd(*(spec.num_kv_heads * num_shards for spec in group.specs.values())))
+    return HeadSharding(num_shards, num_heads=0)
 
 
 def _splits_by_head(spec: Any, module: Any) -> bool:
@@ -184,7 +155,7 @@ def _splits_by_head(spec: Any, module: Any) -> bool:
     )
 
 
-def layer_facts(group: CacheGroup, tensors: Mapping[str, torch.Tensor], shards: int, config: Any) -> dict[str, Any]:
+def layer_facts(group: CacheGroup, tensors: Mapping[str, torch.Tensor], num_shards: int, config: Any) -> dict[str, Any]:
     """Describe a cache group's layers in a way that does not depend on how their heads are split."""
     modules = config.compilation_config.static_forward_context
     layers = []
@@ -193,7 +164,7 @@ def layer_facts(group: CacheGroup, tensors: Mapping[str, torch.Tensor], shards: 
         _, num_heads, *rest = tensors[name].shape
         layers.append(
             {key: _plain(value) for key, value in fields.items() if key not in _SPEC_NOISE}
-            | {"name": name, "heads": num_heads * shards, "kernel block": rest, "scales": _scales(modules[name])}
+            | {"name": name, "heads": num_heads * num_shards, "kernel block": rest, "scales": _scales(modules[name])}
         )
     keys = dict.fromkeys(key for layer in layers for key in layer)
     described = {key: _collapsed([layer.get(key) for layer in layers]) for key in keys}

@@ -1,4 +1,4 @@
-"""A digest of a tensor's bytes, computed on the tensor's own device. Importable without vLLM."""
+"""A digest of a tensor's bytes, computed on the tensor's own device."""
 
 import torch
 

@@ -1,0 +1,117 @@
+"""One process's connection to the cache."""
+
+import atexit
+import contextlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..errors import logger
+from ..identity import namespace_digest
+from ..pool import transfer
+from ..pool.buffers import Blocks
+from ..pool.directory import SHM_PATH
+from ..pool.eviction import Priorities
+from ..pool.lease import BlockBatch, Outcome, ReadLease
+from ..pool.store import Store
+from ..settings import Settings
+from .layout import GroupLayout, ModelLayout
+from .model_cache import ModelCache
+from .prefetch import Prefetcher
+from .registry import EngineInfo, Registration
+from .stats import Stats
+
+
+class CacheClient:
+    """Each process of an engine has one. The engine's leader registers it and plans, and any process copies.
+
+    Only the leader talks to the tiers, and warns of what is wrong with the pool as a whole.
+    """
+
+    def __init__(self, settings: Settings, *, is_leader: bool = True) -> None:
+        self.settings = settings
+        self.model_cache: ModelCache | None = None  # None unless the engine shares.
+        self._store = Store(settings)
+        self.stats = Stats(self._store)
+        self._registration = Registration(self._store)
+        self._prefetcher = Prefetcher(settings, self.stats.counters, is_enabled=is_leader)
+        self._pid = os.getpid()
+        if not is_leader:
+            self._store.faults.mute("capacity", "filesystem", "wipe")
+        if self._prefetcher.has_tiers:
+            atexit.register(self.close)  # An engine inside a script is never shut down.
+
+    def shm_id(self) -> str:
+        """Return a text that is equal in all processes that see the same shared memory."""
+        folder = Path(self.settings.directory or SHM_PATH)
+        existing = next(each for each in (folder, *folder.parents) if os.path.exists(each))
+        boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot_id} {existing.stat().st_dev}"
+
+    # The leader's calls.
+
+    def register(
+        self, facts: Mapping[str, Any], groups: Sequence[GroupLayout], engine: EngineInfo, alignment: int = 1
+    ) -> ModelCache:
+        """Start to share under the identity that the facts name, and say so in the log. An earlier one is closed.
+
+        A hit ends on a multiple of `alignment` hashes, and on a block boundary of every group.
+        """
+        self._close_model_cache()
+        layout = ModelLayout(groups, alignment)
+        namespace = namespace_digest(facts)
+        self.model_cache = ModelCache(self._store, self._prefetcher, self.stats, namespace, layout)
+        self._prefetcher.set_identity(facts, engine.fixes)
+        self._registration.join(facts, engine, layout)
+        return self.model_cache
+
+    def stay_out(self, facts: Mapping[str, Any], engine: EngineInfo, reason: str) -> None:
+        """Stop sharing, or never start, and warn. `reason` completes a sentence that ends in "because"."""
+        logger.warning("This engine serves without the cache, because %s.", reason)
+        self.record_problem(facts, engine, f"{reason[:1].upper()}{reason[1:]}.")
+
+    def record_problem(self, facts: Mapping[str, Any], engine: EngineInfo, problem: str) -> None:
+        """Stop sharing without a warning. The engine stays listed, so that `doctor` can show the problem."""
+        self._close_model_cache()
+        self._prefetcher.set_identity(None, engine.fixes)
+        self._registration.join_with_problem(facts, engine, problem)
+
+    def take_stats(self, *, is_reproducible: bool = True) -> dict[str, Any] | None:
+        """Return the counters' increases and the gauges, or None if there is nothing new."""
+        return self.stats.take(is_sharing=self.model_cache is not None, is_reproducible=is_reproducible)
+
+    # Any process's calls. They are safe on any thread.
+
+    def read(self, batch: BlockBatch, blocks: Blocks) -> Outcome:
+        """Copy the batch's leading intact blocks to `blocks`."""
+        return transfer.read(self._store, batch, blocks)
+
+    def write(self, batch: BlockBatch, blocks: Blocks, priorities: Priorities) -> Outcome:
+        """Store those of the blocks that the pool lacks, up to the first that finds no room."""
+        return transfer.write(self._store, batch, blocks, priorities)
+
+    def open_read(
+        self, batch: BlockBatch, outcome: Outcome
+    ) -> contextlib.AbstractContextManager[Iterator[tuple[slice, ReadLease]]]:
+        """Lease the batch's blocks in turn, for a reader that wants only some of each payload."""
+        return transfer.reading(self._store, batch, outcome)
+
+    def scrub(self, batch: BlockBatch) -> None:
+        """Unpublish the batch's damaged blocks, so that they are saved again."""
+        transfer.scrub(self._store, batch)
+
+    def close(self) -> None:
+        """Leave the pool. Its blocks stay, and the tiers get a moment to take the last ones."""
+        atexit.unregister(self.close)
+        if self._pid != os.getpid():
+            return  # A forked child must not end its parent's mover.
+        if self.model_cache:
+            self.model_cache.offer_unfinished_saves()
+        self._prefetcher.close()
+        self._store.close()
+
+    def _close_model_cache(self) -> None:
+        if self.model_cache:
+            self.model_cache.close()
+            self.model_cache = None

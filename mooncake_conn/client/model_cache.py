@@ -1,0 +1,207 @@
+"""The blocks of one identity: finding them, keeping them, and planning their loads and saves."""
+
+import bisect
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ..errors import MissReason
+from ..identity import part_digest
+from ..pool.slots import Slots
+from ..pool.store import Store
+from ..pool.table import ROW, Table, table_bytes
+from .layout import GroupLayout, ModelLayout, Transfer
+from .prefetch import Prefetch, Prefetcher
+from .prefix import Prefix
+from .stats import Stats
+from .watcher import BlockWatcher
+
+BlockIds = Mapping[int, int]
+"""Some blocks of one group: the host's id for each, by its index in the request's chain. Indices ascend."""
+
+
+@dataclass(eq=False)
+class SavePlan:
+    """Blocks that are on their way to the pool. Hand it to `end_save`, whatever becomes of them."""
+
+    prefix: Prefix
+    transfers: list[Transfer]
+
+
+class ModelCache:
+    """Comes from `CacheClient.register`. Its identity never changes. Use it from one thread. Lengths count hashes."""
+
+    def __init__(
+        self, store: Store, prefetcher: Prefetcher, stats: Stats, namespace: bytes, layout: ModelLayout
+    ) -> None:
+        self.namespace = namespace
+        self.groups = layout.groups
+        self.alignment = layout.alignment  # A hit ends on a multiple of this.
+        self.is_closed = False
+        self._store = store
+        self._prefetcher = prefetcher
+        self._stats = stats
+        self._layout = layout
+        self._open_saves: set[SavePlan] = set()
+        self._saving: set[tuple[bytes, int, bytes]] = set()  # Requests in one batch often share a prefix.
+
+    def new_prefix(self, variant: object = None) -> Prefix:
+        """Return an empty chain. A `variant` has the facts of something that changes KV, such as an adapter."""
+        namespace = self.namespace if variant is None else part_digest(self.namespace, variant)
+        return Prefix(self.namespace, namespace, self._layout.index(namespace))
+
+    def new_watcher(self) -> BlockWatcher:
+        return BlockWatcher(self._store, self._layout)
+
+    def match(self, prefix: Prefix, start: int, limit: int) -> int:
+        """Return the longest cached prefix up to `limit`, counting the blocks before `start` as present."""
+        limit = min(limit, len(prefix))
+        end = self._store.longest_hit(prefix.index, prefix.keys, start, limit - limit % self.alignment)
+        while end % self.alignment and end > start:  # The index knows only the groups' own boundaries.
+            end = self._store.longest_hit(prefix.index, prefix.keys, start, end - end % self.alignment)
+        return end
+
+    def prefetch(self, prefix: Prefix, start: int, limit: int, *, may_write: bool) -> Prefetch | None:
+        """Start to copy the longest hit from the tiers into the pool. Return None if that is not worth waiting for.
+
+        With `may_write`, the tiers also get the blocks of this prefix that they lack.
+        """
+        return self._prefetcher.start(prefix, start, limit, may_write=may_write)
+
+    def touch(self, prefix: Prefix, end: int, prompt_end: int) -> None:
+        """Tell eviction that a request uses its first `end` blocks. The same prompt could hit up to `prompt_end`."""
+        with self._store.attempt() as slots:
+            if slots and prefix:
+                self._touch(slots.table, prefix, end, prompt_end)
+
+    def plan_load(self, prefix: Prefix, blocks: Mapping[int, BlockIds]) -> list[Transfer]:
+        """Return the transfers that fill these blocks, given by group. Return none if a block has gone."""
+        with self._store.attempt() as slots:
+            if slots:
+                return self._plan_load(slots.table, prefix, blocks)
+        return []
+
+    def plan_save(
+        self, prefix: Prefix, blocks: Mapping[int, BlockIds], start: int, end: int, prompt_end: int
+    ) -> SavePlan | None:
+        """Touch the prefix, and choose those of the offered blocks that are neither stored nor on their way.
+
+        The blocks, given by group, are what the request has computed from `start` to `end`.
+        """
+        with self._store.attempt() as slots:
+            if slots:
+                self._touch(slots.table, prefix, end, prompt_end)
+                transfers = self._choose_saves(slots.table, prefix, blocks, self._longest_save(slots, start, end))
+                return self._open_save(prefix, transfers) if transfers else None
+        self._stats.count_skipped(sum(map(len, blocks.values())), MissReason.ERROR)
+        return None
+
+    def end_save(self, plan: SavePlan, *, has_stored: bool) -> None:
+        """Note that a save is over. If it stored any blocks, the tiers get them."""
+        self._open_saves.remove(plan)
+        self._saving.difference_update(_saving_keys(plan))
+        plan.prefix.num_open_saves -= 1
+        if has_stored and not self.is_closed:
+            self._offer(plan)
+
+    def offer_unfinished_saves(self) -> None:
+        """A script's last saves may be in the pool, with no step left that would report them."""
+        for plan in self._open_saves:
+            self._offer(plan)
+
+    def close(self) -> None:
+        self.is_closed = True
+
+    def _touch(self, table: Table, prefix: Prefix, end: int, prompt_end: int) -> None:
+        prefix.touch(table, min(end, len(prefix)), prompt_end - prompt_end % self.alignment)
+
+    def _plan_load(self, table: Table, prefix: Prefix, blocks: Mapping[int, BlockIds]) -> list[Transfer]:
+        transfers = []
+        for group_index, layout in enumerate(self.groups):
+            block_ids = blocks.get(layout.id, {})
+            located = _locate(table, prefix, group_index, block_ids)
+            # A chain can have been written by engines of several sizes.
+            for layout_index, run in itertools.groupby(block_ids, key=located.__getitem__):
+                if layout_index < 0:
+                    return []
+                indices = list(run)
+                hashes = [prefix.hashes[position] for position in _positions(layout, indices)]
+                ids = [block_ids[index] for index in indices]
+                transfers.append(Transfer(layout.id, layout.shard_counts[layout_index], hashes, ids))
+        return transfers
+
+    def _choose_saves(self, table: Table, prefix: Prefix, blocks: Mapping[int, BlockIds], end: int) -> list[Transfer]:
+        transfers = []
+        for group_index, layout in enumerate(self.groups):
+            block_ids = blocks.get(layout.id, {})
+            fitting = [index for index in block_ids if index < end // layout.group.stride]
+            self._stats.count_skipped(len(block_ids) - len(fitting), MissReason.FULL)
+            located = _locate(table, prefix, group_index, block_ids)
+            chosen = [
+                index
+                for index, position in zip(fitting, _positions(layout, fitting), strict=True)
+                if located[index] < 0 and (prefix.namespace, layout.id, prefix.hashes[position]) not in self._saving
+            ]
+            if chosen:
+                positions = _positions(layout, chosen)
+                hashes = [prefix.hashes[position] for position in positions]
+                ids = [block_ids[index] for index in chosen]
+                transfers.append(Transfer(layout.id, layout.num_shards, hashes, ids, prefix.priorities(positions)))
+        return transfers
+
+    def _open_save(self, prefix: Prefix, transfers: list[Transfer]) -> SavePlan:
+        plan = SavePlan(prefix, transfers)
+        self._open_saves.add(plan)
+        self._saving.update(_saving_keys(plan))
+        prefix.num_open_saves += 1
+        return plan
+
+    def _longest_save(self, slots: Slots, start: int, end: int) -> int:
+        """Cut a chain to what the pool can hold, or one rank or group could fill it with parts of no use alone."""
+        budget = slots.block_budget()
+        is_in_one_part = sum(layout.num_parts for layout in self.groups) == 1
+        if is_in_one_part or self._footprint(start, end) < budget // 2:
+            return end
+        rows = slots.table.rows
+        budget -= int(rows.size[rows.is_record != 0].sum()) + table_bytes(rows.count)
+        ends = range(start, end + 1)
+        num_fitting = bisect.bisect_right(ends, budget, key=lambda each: self._footprint(start, each))
+        return ends[max(num_fitting - 1, 0)]
+
+    def _footprint(self, start: int, end: int) -> int:
+        """Return the memory of the blocks that a save from `start` to `end` writes or keeps, with their rows."""
+        total = 0
+        for layout in self.groups:
+            num_blocks = end // layout.group.stride - layout.group.needed(start).start
+            if layout.is_recurrent:
+                num_blocks = 2  # The last state, and the new one.
+            total += num_blocks * (layout.pool_bytes + layout.num_parts * 2 * ROW.itemsize)
+        return total
+
+    def _offer(self, plan: SavePlan) -> None:
+        if not self._prefetcher.has_tiers:
+            return
+        layouts = {layout.id: layout for layout in self.groups}
+        for transfer in plan.transfers:
+            for namespace in layouts[transfer.group_id].namespaces(plan.prefix.namespace, transfer.num_shards):
+                self._prefetcher.offer(namespace, transfer.hashes)
+
+
+def _locate(table: Table, prefix: Prefix, group_index: int, block_ids: BlockIds) -> dict[int, int]:
+    """Return for each block the index of the layout in which the pool has it, or -1."""
+    if not block_ids:
+        return {}
+    span = range(min(block_ids), max(block_ids) + 1)
+    found = prefix.index.locate(table, prefix.keys, group_index, span)
+    return dict(zip(span, found.tolist(), strict=True))
+
+
+def _positions(layout: GroupLayout, indices: Sequence[int]) -> list[int]:
+    """Return where each block's name stands in the chain. A block of several hashes is named by the last."""
+    stride = layout.group.stride
+    return [(index + 1) * stride - 1 for index in indices]
+
+
+def _saving_keys(plan: SavePlan) -> list[tuple[bytes, int, bytes]]:
+    namespace = plan.prefix.namespace
+    return [(namespace, each.group_id, block_hash) for each in plan.transfers for block_hash in each.hashes]

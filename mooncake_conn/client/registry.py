@@ -1,0 +1,147 @@
+"""An engine's record in the pool, and what its log says at start-up of whom it can share with."""
+
+import os
+import socket
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..errors import logger, printable
+from ..identity import Fixes, differences, namespace_digest
+from ..pool.records import Record, read_records
+from ..pool.slots import Slots
+from ..pool.store import Store
+from ..settings import format_size
+from .layout import ModelLayout
+
+MAX_NAMED_NEIGHBOURS = 3
+MAX_NAMED_DIFFERENCES = 4
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    """What `status`, `doctor` and the messages say of an engine. None of it is part of the identity."""
+
+    model: str  # The name that it serves.
+    role: str
+    tensor_parallel_size: int
+    hash_algorithm: str
+    hash_block_size: int = 0  # The tokens that one hash covers.
+    is_reproducible: bool = True
+    media_path: str | None = None  # The model's path, if the host's hashes of media cover it.
+    fixes: Fixes = field(default_factory=dict)
+    remark: str = ""  # Whole sentences that end the start-up line.
+
+
+class Registration:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._started = time.time()
+
+    def join(self, facts: Mapping[str, Any], engine: EngineInfo, layout: ModelLayout) -> None:
+        namespace = namespace_digest(facts)
+        description = self._describe(facts, engine, problem=None)
+        description["hash_block_size"] = engine.hash_block_size
+        description["block_bytes"] = layout.least_hit_bytes
+        description["groups"] = [
+            vars(each.group) | {"namespaces": each.namespaces(namespace, each.num_shards)} for each in layout.groups
+        ]
+        record = Record(namespace, dict(facts), description)
+        self._store.join(record)
+        with self._store.attempt() as slots:
+            if not slots:
+                return
+            if slots.can_hold(layout.least_hit_bytes):
+                self._greet(slots, record, facts, engine)
+            else:
+                self._warn_pool_too_small(slots, layout)
+
+    def join_with_problem(self, facts: Mapping[str, Any], engine: EngineInfo, problem: str) -> None:
+        self._store.join(Record(namespace_digest(facts), dict(facts), self._describe(facts, engine, problem)))
+
+    def _describe(self, facts: Mapping[str, Any], engine: EngineInfo, problem: str | None) -> dict[str, Any]:
+        settings = self._store.settings
+        description = {
+            "model": engine.model,
+            "pid": os.getpid(),
+            "host": socket.gethostname(),
+            "started": self._started,
+            "role": engine.role,
+            "tp": engine.tensor_parallel_size,
+            "problem": problem,
+            "reproducible": engine.is_reproducible,
+            "tiers": [str(url) for url in settings.tiers],
+            "listen": settings.listen and str(settings.listen),
+            "fixes": {fact: fix for fact, fix in engine.fixes.items() if fact in facts},
+        }
+        if engine.media_path:
+            description["path"] = engine.media_path
+        return description
+
+    def _greet(self, slots: Slots, ours: Record, facts: Mapping[str, Any], engine: EngineInfo) -> None:
+        live = [record for record in read_records(slots) if record.is_live]
+        others = [record for record in live if record.engine.get("started") != self._started]
+        twins = [record for record in others if record.model == ours.model]
+        num_engines = sum(not record.engine.get("problem") for record in twins)
+        rows = slots.table.rows
+        num_blocks = int((rows.blocks() & (rows.model == int.from_bytes(ours.model, "little"))).sum())
+        logger.info(
+            "Sharing KV through pool %r (capacity %s, %s hashes) with %s and %s already there.%s",
+            self._store.settings.pool,
+            format_size(slots.table.capacity),
+            printable(engine.hash_algorithm),
+            _counted(num_engines, "other engine"),
+            _counted(num_blocks, "block"),
+            engine.remark and f" {engine.remark}",
+        )
+        _warn_media_path_mismatch(engine, twins)
+        self._warn_identity_mismatch(facts, engine, [record for record in others if record.model != ours.model])
+
+    def _warn_pool_too_small(self, slots: Slots, layout: ModelLayout) -> None:
+        logger.warning(
+            "This engine shares nothing until pool %r is larger: its capacity is %s, and the shortest hit takes %s. "
+            "Raise it with %s.",
+            self._store.settings.pool,
+            format_size(slots.table.capacity),
+            format_size(layout.least_hit_bytes),
+            self._store.settings.command("resize SIZE"),
+        )
+
+    def _warn_identity_mismatch(self, facts: Mapping[str, Any], engine: EngineInfo, records: Sequence[Record]) -> None:
+        """Name what parts us from engines with our weights or our name, which were surely meant to share with us."""
+        clauses = []
+        one_for_each_model = {record.model: record for record in records}
+        for record in one_for_each_model.values():
+            if not isinstance(record.facts, Mapping):
+                continue
+            if record.facts.get("weights") != facts["weights"] and record.engine.get("model") != engine.model:
+                continue
+            found = differences(facts, record.facts, engine.fixes)
+            # Layers differ whenever a setting does, and the setting is what people can change.
+            found = [each for each in found if not each.fact.startswith("layers")] or found
+            named = "; ".join(map(str, found[:MAX_NAMED_DIFFERENCES]))
+            who = printable(f"pid {record.engine.get('pid')} on {record.engine.get('host')}")
+            clauses.append(f"With {who}: {named}.")
+        if clauses:
+            logger.warning(
+                "This engine cannot share KV with %s of the same weights or name. %s %s lists it all.",
+                "an engine" if len(clauses) == 1 else "other engines",
+                " ".join(clauses[:MAX_NAMED_NEIGHBOURS]),
+                self._store.settings.command("doctor"),
+            )
+
+
+def _warn_media_path_mismatch(engine: EngineInfo, twins: Sequence[Record]) -> None:
+    paths = [record.engine.get("path", engine.media_path) for record in twins]
+    other_paths = [path for path in paths if path != engine.media_path]
+    if other_paths:
+        logger.warning(
+            "This engine shares only the text before a prompt's first media with an engine that serves the model "
+            "as %s, because the hashes of media cover that name. Give every engine the same path or Hub name.",
+            printable(other_paths[0]),
+        )
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,135 @@
+"""The counters and gauges of an engine. A new metric goes here, and every host then exports it."""
+
+import time
+from typing import Any
+
+from ..counters import CounterKey, Counters
+from ..errors import FaultLog, MissReason
+from ..pool.lease import Outcome
+from ..pool.store import Store
+from ..pool.table import Field
+from ..settings import Settings
+from ..tiers import mover
+
+GAUGE_SECONDS = 1.0
+
+_ENGINE_COUNTERS = {
+    "asked_tokens": "Tokens that the engine's own prefix cache did not have.",
+    "hit_tokens": "Tokens that came from the pool instead of being computed.",
+    "load_bytes": "Bytes read from the pool, by all ranks.",
+    "load_seconds": "Time spent on loads, by each one's slowest rank.",
+    "saved_blocks": "Blocks stored in the pool.",
+    "save_bytes": "Bytes written to the pool, by all ranks.",
+    "save_seconds": "Time spent on saves, by each one's slowest rank.",
+    "failed_loads": "Loads that ended early. Their requests recomputed the rest.",
+    "skipped_saves": "Blocks that were not stored.",
+    "unshared_requests": "Requests served wholly or partly without the pool.",
+}
+COUNTERS = _ENGINE_COUNTERS | mover.COUNTERS
+GAUGES = {
+    "sharing": "1 while the engine uses the pool.",
+    "unreproducible": "1 if no other process can compute this engine's block hashes.",
+    "pool_used_bytes": "Memory that the pool owns on this host.",
+    "pool_capacity_bytes": "Memory that the pool may own on this host.",
+}
+
+_ONLY_IN_SAVES = (MissReason.FULL, MissReason.STAGING)
+_ONLY_IN_LOADS = (MissReason.MISSING, MissReason.BUSY, MissReason.DAMAGED, MissReason.UNPLANNED)
+_REASONS = {
+    "failed_loads": [reason.value for reason in MissReason if reason not in _ONLY_IN_SAVES],
+    "skipped_saves": [reason.value for reason in MissReason if reason not in _ONLY_IN_LOADS],
+    "unshared_requests": ["adapter", "media", "streaming"],
+}
+
+_WARNINGS = {
+    MissReason.ADAPTER: (
+        "A LoRA adapter's files are not what this engine has loaded or cached, so its requests miss. Load the adapter "
+        "again, then reset the engine's prefix cache."
+    ),
+    MissReason.STAGING: "Saves come faster than the pool takes them, so some wait or are skipped.",
+    MissReason.UNCHECKED: "There was no memory to check the weights, so one step's loads and saves were skipped.",
+}
+
+
+def label_name(counter: str) -> str | None:
+    """Return the name of a counter's label, if it has one."""
+    if counter in mover.COUNTERS:
+        return "tier"
+    return "reason" if counter in _REASONS else None
+
+
+def counter_keys(settings: Settings) -> list[CounterKey]:
+    """Return every counter that an engine with these settings keeps, so that a host can start them at zero."""
+    keys: list[CounterKey] = [(name, None) for name in _ENGINE_COUNTERS if name not in _REASONS]
+    keys += [(name, reason) for name, reasons in _REASONS.items() for reason in reasons]
+    return [*keys, *mover.counter_keys(settings)]
+
+
+class Stats:
+    """Counts what an engine does, and warns of each kind of miss that a user can do something about."""
+
+    def __init__(self, store: Store) -> None:
+        self.counters = Counters()
+        self._store = store
+        self._faults = FaultLog()
+        self._gauges: dict[str, int] = {}
+        self._gauges_due = 0.0
+
+    def count_asked(self, num_tokens: int) -> None:
+        self._count_tokens("asked_tokens", Field.ASKED_TOKENS, num_tokens)
+
+    def count_load(self, outcome: Outcome, num_hit_tokens: int) -> None:
+        """Count a load, with its outcome over all ranks."""
+        self._count_copy("load", outcome)
+        if outcome.reason:
+            self.counters.add("failed_loads", 1, outcome.reason.value)
+        self._count_tokens("hit_tokens", Field.HIT_TOKENS, num_hit_tokens)
+
+    def count_save(self, outcome: Outcome, num_planned_blocks: int) -> None:
+        """Count a save, with its outcome over all ranks."""
+        self._count_copy("save", outcome)
+        self.counters.add("saved_blocks", outcome.num_blocks)
+        if outcome.reason:
+            self.count_skipped(num_planned_blocks - outcome.num_blocks, outcome.reason)
+
+    def count_skipped(self, num_blocks: int, reason: MissReason) -> None:
+        self.counters.add("skipped_saves", num_blocks, reason.value)
+        if num_blocks and reason == MissReason.FULL:
+            resize = self._store.settings.command("resize SIZE")
+            message = f"The pool has no room for a whole prompt, so only its start will hit. See {resize}."
+            self._faults.warn(reason, message)
+
+    def count_unshared(self, kind: str, explanation: str, *, is_partly_shared: bool = False) -> None:
+        self.counters.add("unshared_requests", 1, kind)
+        extent = "partly without" if is_partly_shared else "without"
+        self._faults.warn(kind, f"A request is served {extent} the cache. {explanation}")
+
+    def take(self, *, is_sharing: bool, is_reproducible: bool) -> dict[str, Any] | None:
+        """Return `counters` and `gauges` as plain data. A counter's key is its name, then its label if it has one."""
+        if not self.counters and time.monotonic() < self._gauges_due:
+            return None
+        self._gauges_due = time.monotonic() + GAUGE_SECONDS
+        gauges = {"sharing": 0, "unreproducible": int(not is_reproducible)}
+        with self._store.attempt() as slots:
+            if slots:
+                gauges["sharing"] = int(is_sharing)
+                gauges["pool_used_bytes"] = slots.table.used_bytes
+                gauges["pool_capacity_bytes"] = slots.table.capacity
+        increases = self.counters.take()
+        if not increases and gauges == self._gauges:
+            return None
+        self._gauges = gauges
+        counters = {" ".join(filter(None, key)): amount for key, amount in increases.items()}
+        return {"counters": counters, "gauges": dict(gauges)}
+
+    def _count_copy(self, direction: str, outcome: Outcome) -> None:
+        self.counters.add(f"{direction}_bytes", outcome.num_bytes)
+        self.counters.add(f"{direction}_seconds", outcome.seconds)
+        if outcome.reason in _WARNINGS:
+            self._faults.warn(outcome.reason, _WARNINGS[outcome.reason])
+
+    def _count_tokens(self, name: str, pool_total: Field, num_tokens: int) -> None:
+        self.counters.add(name, num_tokens)
+        with self._store.attempt() as slots:
+            if slots:
+                slots.table.header[pool_total] += num_tokens

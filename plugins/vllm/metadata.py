@@ -1,0 +1,60 @@
+"""What passes between the scheduler and the workers."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
+    KVConnectorWorkerMetadata,
+)
+
+from ..common.jobs import Adapter, Job, JobResult
+
+
+class HeadSharding(NamedTuple):
+    """How the ranks of one pipeline stage share a cache group."""
+
+    num_shards: int  # Distinct parts: fewer than the ranks, if some hold equal bytes.
+    num_heads: int  # Any divisor is a possible number of shards. Zero if the group does not split by head.
+    block_bytes: int = 0  # Of one shard.
+
+
+@dataclass
+class WorkerHandshake(KVConnectorHandshakeMetadata):
+    """What one rank knows and the scheduler does not."""
+
+    stage: int
+    rank: int
+    shm_id: str = ""
+    facts: dict[str, Any] = field(default_factory=dict)
+    shardings: dict[int, HeadSharding] = field(default_factory=dict)  # For the groups with layers in this stage.
+    device: str | None = None  # The kind of GPU, where that decides the bytes of KV.
+    problem: str | None = None  # Why the engine must not share.
+
+
+@dataclass
+class ConnectorMetadata(KVConnectorMetadata):
+    """What the scheduler sends to every worker with one step."""
+
+    step: int = 0
+    loads: list[Job] = field(default_factory=list)
+    saves: list[Job] = field(default_factory=list)
+    adapters: set[Adapter] = field(default_factory=set)  # Those of the requests in the forward pass.
+    wants_handshake: bool = False
+    suspects_weights: bool = False
+    follows_idle: bool = False
+
+
+@dataclass
+class WorkerMetadata(KVConnectorWorkerMetadata):
+    """What the workers send back with a step's output."""
+
+    results: list[JobResult] = field(default_factory=list)
+    handshakes: list[WorkerHandshake] = field(default_factory=list)
+    problem: str | None = None  # Why the engine must stop sharing.
+
+    def aggregate(self, other: Self) -> "WorkerMetadata":
+        results = self.results + other.results
+        handshakes = self.handshakes + other.handshakes
+        return WorkerMetadata(results, handshakes, self.problem or other.problem)

@@ -1,0 +1,158 @@
+"""Builds the engine's identity from what its workers know, and registers it."""
+
+import math
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from mooncake_conn.client import CacheClient, EngineInfo, GroupLayout
+from mooncake_conn.errors import SettingError, logger
+from mooncake_conn.hashing import Seed, explain_unreproducible, resolve_seed
+from mooncake_conn.identity import ALGORITHM_FACT, SEED_FACT
+
+from ...common.errors import UnsupportedError
+from .. import compat, verdict
+from ..fixes import FIXES, HASH_FIXES
+from ..metadata import WorkerHandshake
+
+_RANDOM_SEED = re.compile("[0-9a-f]{64}")
+
+
+class Handshake:
+    def __init__(self, client: CacheClient, config: Any, cache_config: Any) -> None:
+        self.is_done = False
+        self.remark = ""  # Ends the start-up line.
+        self._client = client
+        self._config = config
+        self._cache_config = cache_config
+        self._algorithm: str = config.cache_config.prefix_caching_hash_algo
+        self._seed = resolve_seed(self._algorithm)  # A prediction: vLLM resolves its own later.
+        self._is_seed_confirmed = False
+        self._has_left = False
+        self._facts: dict[str, Any] = {}
+        self._groups: list[GroupLayout] = []
+        if not self._seed.is_reproducible and client.settings.on_unreproducible == "error":
+            raise SettingError(
+                f"mooncake-conn: {explain_unreproducible(self._algorithm)} The setting 'on_unreproducible' is "
+                f"'error', so the engine does not start. {HASH_FIXES}"
+            )
+
+    @property
+    def is_reproducible(self) -> bool:
+        return self._seed.is_reproducible
+
+    def on_handshake(self, workers: Sequence[WorkerHandshake]) -> None:
+        if self.is_done:
+            return  # vLLM shakes hands again after a sleep.
+        self.is_done = True
+        self._facts = _merge_facts(workers)
+        try:
+            self._check(workers)
+            self._groups = self._lay_out_groups(workers)
+        except UnsupportedError as error:
+            self.leave(str(error))
+        else:
+            self._register()
+
+    def confirm_seed(self) -> None:
+        """Take the seed that vLLM really uses. That is known only from the first request on."""
+        if self._is_seed_confirmed:
+            return
+        self._is_seed_confirmed = True
+        if not self._client.model_cache:
+            return
+        text = compat.effective_seed()
+        if text != self._seed.text:
+            is_reproducible = text == os.environ.get("PYTHONHASHSEED") or not _RANDOM_SEED.fullmatch(text)
+            self._seed = Seed(text, is_reproducible)
+            logger.warning("vLLM's hashes start from another seed than PYTHONHASHSEED and its algorithm foretold.")
+            self._register()
+
+    def leave(self, reason: str) -> None:
+        """Stop sharing for good. Only the first reason is told."""
+        self.is_done = True
+        if not self._has_left:
+            self._has_left = True
+            self._client.stay_out(self._identity(), self._engine_info(), reason)
+
+    def _check(self, workers: Sequence[WorkerHandshake]) -> None:
+        for worker in workers:
+            if worker.problem:
+                raise UnsupportedError(worker.problem)
+        verdict.check_config(self._config)
+        if compat.num_replayed_tokens(self._cache_config) and not self._config.cache_config.enable_prefix_caching:
+            raise UnsupportedError(
+                "this model replays the end of each hit, which only approximates its KV. Use "
+                "--enable-prefix-caching to accept that"
+            )
+        shm_id = self._client.shm_id()
+        if len(workers) != compat.num_ranks(self._config) or any(worker.shm_id != shm_id for worker in workers):
+            raise UnsupportedError(
+                "its workers do not all see its shared memory, or do not all answer to one scheduler. Keep each "
+                "engine's workers on one host, with one /dev/shm"
+            )
+
+    def _lay_out_groups(self, workers: Sequence[WorkerHandshake]) -> list[GroupLayout]:
+        hash_block_size = self._cache_config.hash_block_size
+        splits_by_head = all(each.num_heads for worker in workers for each in worker.shardings.values())
+        self._facts["hash block size"] = hash_block_size
+        if not splits_by_head or self._facts.get("batch invariance"):
+            self._facts["tensor parallel size"] = self._config.parallel_config.tensor_parallel_size
+        layouts = []
+        for group_id, group in compat.cache_groups(self._cache_config).items():
+            holders = [worker for worker in workers if group_id in worker.shardings]
+            shardings = [worker.shardings[group_id] for worker in holders]
+            if len({each.num_shards for each in shardings}) != 1:
+                raise UnsupportedError("its pipeline stages split their KV heads in different ways")
+            layout = GroupLayout(
+                id=group_id,
+                group=group.in_hashes(hash_block_size),
+                block_bytes={worker.stage: worker.shardings[group_id].block_bytes for worker in holders},
+                num_shards=shardings[0].num_shards,
+                num_heads=math.gcd(*(each.num_heads for each in shardings)) if splits_by_head else 0,
+                is_recurrent=group.kind == compat.RECURRENT,
+            )
+            layouts.append(layout)
+        return layouts
+
+    def _register(self) -> None:
+        if self._seed.is_reproducible:
+            alignment = compat.scheduler_block_size(self._cache_config) // self._cache_config.hash_block_size
+            self._client.register(self._identity(), self._groups, self._engine_info(), alignment)
+            return
+        self._has_left = True
+        problem = f"{explain_unreproducible(self._algorithm)} This engine will not share KV. {HASH_FIXES}"
+        logger.warning("%s", problem)
+        self._client.record_problem(self._identity(), self._engine_info(), problem)
+
+    def _identity(self) -> dict[str, Any]:
+        seed = self._seed.digest if self._seed.is_reproducible else "random"
+        return self._facts | {ALGORITHM_FACT: self._algorithm, SEED_FACT: seed}
+
+    def _engine_info(self) -> EngineInfo:
+        model_config = self._config.model_config
+        return EngineInfo(
+            model=str(model_config.served_model_name),
+            role=self._config.kv_transfer_config.kv_role,
+            tensor_parallel_size=self._config.parallel_config.tensor_parallel_size,
+            hash_algorithm=self._algorithm,
+            hash_block_size=self._facts.get("hash block size", 0),
+            is_reproducible=self._seed.is_reproducible,
+            media_path=model_config.model if model_config.multimodal_config else None,
+            fixes=FIXES,
+            remark=self.remark,
+        )
+
+
+def _merge_facts(workers: Sequence[WorkerHandshake]) -> dict[str, Any]:
+    """Join the facts of each pipeline stage's first rank. A fact that several stages have is a dictionary."""
+    facts: dict[str, Any] = {}
+    for worker in workers:
+        if worker.rank == 0:
+            for name, value in worker.facts.items():
+                facts[name] = facts[name] | value if name in facts else value
+    devices = sorted({worker.device for worker in workers if worker.device})
+    if devices:
+        facts["kind of GPU"] = ", ".join(devices)
+    return facts

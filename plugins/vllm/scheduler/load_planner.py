@@ -1,0 +1,83 @@
+"""Answers vLLM's lookups, and turns each hit that vLLM accepts into a load."""
+
+from typing import Any
+
+from mooncake_conn.client import Outcome, Stats
+
+from .. import compat
+from .job_tracker import InflightLoad, JobTracker
+from .request_state import RequestState
+
+
+class LoadPlanner:
+    def __init__(self, config: Any, cache_config: Any, jobs: JobTracker, stats: Stats) -> None:
+        self._is_consumer: bool = config.kv_transfer_config.is_kv_consumer
+        self._is_producer: bool = config.kv_transfer_config.is_kv_producer
+        self._num_groups = len(cache_config.kv_cache_groups)
+        self._num_replayed_tokens = compat.num_replayed_tokens(cache_config)
+        self._jobs = jobs
+        self._stats = stats
+
+    def look_up(self, state: RequestState) -> int | None:
+        """Return how many tokens the pool has beyond vLLM's own hit, or None to be asked again."""
+        if state.has_loaded or not self._is_consumer or compat.refuses_hits(state.request):
+            return 0
+        if state.prefetch and state.prefetch.is_pending():
+            return None
+        state.prefetch = None
+        prefix = state.update_prefix()
+        start = state.num_local_tokens // state.hash_block_size
+        limit = self._longest_usable_hit(state)
+        end = state.cache.match(prefix, start, limit)
+        if end < limit and not state.has_prefetched:
+            state.has_prefetched = True
+            state.prefetch = state.cache.prefetch(prefix, start, limit, may_write=self._is_producer)
+        if state.prefetch:
+            return None
+        return (end - start) * state.hash_block_size
+
+    def on_allocated(self, state: RequestState, blocks: Any, num_tokens: int) -> None:
+        """vLLM has taken `num_tokens` of our hit, perhaps none, and has given the request its blocks."""
+        job = self._jobs.new_job(state)
+        if num_tokens:
+            # The request now waits for this job, so it is queued first. Without transfers it fails cleanly.
+            state.has_loaded = True
+            self._jobs.start(InflightLoad(job, state, num_tokens))
+        if state.cache.is_closed or state.is_admitted:
+            return
+        state.is_admitted = True
+        self._stats.count_asked(state.request.num_tokens - state.num_local_tokens)
+        cache = state.cache
+        start = state.num_local_tokens // state.hash_block_size
+        end = (state.num_local_tokens + num_tokens) // state.hash_block_size
+        cache.touch(state.update_prefix(), end, state.prompt_end)
+        if num_tokens and num_tokens % (state.hash_block_size * cache.alignment) == 0:
+            tables = blocks.get_block_ids()
+            wanted = {each.id: compat.held_blocks(tables[each.id], each.group, start, end) for each in cache.groups}
+            job.may_keep_head = self._num_groups == 1 and self._is_all_full_attention(state)
+            job.transfers = cache.plan_load(state.prefix, wanted)
+
+    def on_load_ended(self, load: InflightLoad, outcome: Outcome) -> None:
+        job = load.job
+        num_tokens = load.num_tokens
+        if outcome.reason:
+            num_kept_blocks = outcome.num_blocks if job.may_keep_head else 0
+            num_tokens = num_tokens * num_kept_blocks // max(job.num_blocks, 1)
+        # The last token of a whole hit is computed.
+        most_tokens = load.state.request.num_tokens - load.state.num_local_tokens - 1
+        self._stats.count_load(outcome, min(max(num_tokens - self._num_replayed_tokens, 0), most_tokens))
+
+    def on_finished(self, state: RequestState) -> None:
+        if state.prefetch:
+            state.prefetch.cancel()
+
+    def _longest_usable_hit(self, state: RequestState) -> int:
+        num_tokens = state.request.num_tokens
+        if not self._is_all_full_attention(state):
+            num_tokens -= 1  # vLLM steps back one token from a whole hit, which only full attention can follow.
+        num_tokens = min(num_tokens, state.num_local_tokens + state.max_load_tokens)
+        limit: int = min(state.length, num_tokens // state.hash_block_size)
+        return limit - limit % state.cache.alignment
+
+    def _is_all_full_attention(self, state: RequestState) -> bool:
+        return sum(each.group.window is None for each in state.cache.groups) == self._num_groups

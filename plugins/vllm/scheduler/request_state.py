@@ -1,0 +1,134 @@
+"""What the connector remembers of a request, and how much of a request may be shared at all."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from mooncake_conn.client import MAX_CHAIN_BLOCKS, ModelCache, Prefetch, Prefix, Stats
+from mooncake_conn.errors import FaultLog, printable
+from mooncake_conn.weights import UnknownWeightsError
+
+from ...common.files import AdapterDigests
+from ...common.jobs import Adapter
+from .. import compat, patches
+
+
+@dataclass(eq=False)
+class RequestState:
+    """Lengths count block hashes, unless their names say otherwise."""
+
+    request: Any
+    cache: ModelCache  # The identity that it was admitted under.
+    prefix: Prefix
+    hash_block_size: int
+    lookahead_blocks: int = 0  # A block is named by the hash this far after its own.
+    adapter: Adapter | None = None
+    max_length: int = MAX_CHAIN_BLOCKS
+    max_load_tokens: int = sys.maxsize  # Beyond what vLLM's own cache has.
+    max_save_tokens: int = sys.maxsize  # From the start of the prompt.
+    may_save: bool = True
+
+    # Its progress. A preemption starts it over, with a new lookup and new saves.
+    num_preemptions: int = 0
+    num_local_tokens: int = 0  # What vLLM's own cache had at the last lookup.
+    oldest_step: int = 0  # None of its KV was computed before this step.
+    is_admitted: bool = False
+    has_loaded: bool = False
+    has_prefetched: bool = False
+    prefetch: Prefetch | None = None
+    num_planned: int = 0  # The blocks before this have been considered for saving.
+    num_announced: int = 0
+
+    @property
+    def length(self) -> int:
+        """How many of its blocks have a name, and may be shared."""
+        return max(0, min(len(self.request.block_hashes) - self.lookahead_blocks, self.max_length))
+
+    @property
+    def prompt_end(self) -> int:
+        """The longest hit that leaves a token of the prompt to compute."""
+        return int(self.request.num_prompt_tokens - 1) // self.hash_block_size - self.lookahead_blocks
+
+    def update_prefix(self) -> Prefix:
+        """Return the prefix, with the hashes that vLLM has added since the last call."""
+        start = self.lookahead_blocks + len(self.prefix)
+        stop = self.lookahead_blocks + self.length
+        if stop > start:
+            self.prefix.extend(self.request.block_hashes[start:stop])
+        return self.prefix
+
+    def start_over_if_preempted(self) -> None:
+        if self.num_preemptions != self.request.num_preemptions:
+            self.num_preemptions = self.request.num_preemptions
+            self.num_planned = 0
+            self.is_admitted = False
+            self.has_loaded = False
+            self.has_prefetched = False
+
+
+class Admission:
+    """Makes the state for each new request."""
+
+    def __init__(self, config: Any, cache_config: Any, stats: Stats) -> None:
+        self._config = config
+        self._cache_config = cache_config
+        self._stats = stats
+        self._adapter_digests = AdapterDigests()
+        self._faults = FaultLog()
+        multimodal = config.model_config.multimodal_config
+        has_media_cache = multimodal is not None and multimodal.mm_processor_cache_gb > 0
+        self._names_media_by_counter = not (config.cache_config.enable_prefix_caching or has_media_cache)
+
+    def admit(self, request: Any, cache: ModelCache) -> RequestState:
+        state = RequestState(
+            request,
+            cache,
+            cache.new_prefix(),
+            self._cache_config.hash_block_size,
+            lookahead_blocks=compat.num_unhashed_lookahead_blocks(self._config),
+            max_load_tokens=self._token_limit(request, "max_load_tokens"),
+            max_save_tokens=self._token_limit(request, "max_offload_tokens"),
+        )
+        if request.resumable:
+            self._restrict(state, 0, "streaming", "A request with streamed input may rewrite its tokens.")
+        elif request.lora_request:
+            self._add_adapter(state)
+        if request.mm_features and self._names_media_by_counter:
+            self._stop_before_media(state)
+        return state
+
+    def _token_limit(self, request: Any, name: str) -> int:
+        """Read one of the limits that vLLM's own offloading takes from a request."""
+        params = request.kv_transfer_params
+        limit = params.get(name) if isinstance(params, dict) else None
+        if type(limit) is int and limit >= 0:
+            return limit
+        if limit is not None:
+            shown = printable(repr(limit), limit=80)
+            self._faults.warn(name, f"A request's {name} of {shown} is ignored. Use a whole number from 0.")
+        return sys.maxsize
+
+    def _add_adapter(self, state: RequestState) -> None:
+        """Key the blocks by the adapter's content. vLLM hashes only its name and path, and files can change."""
+        lora = state.request.lora_request
+        try:
+            digest = self._adapter_digests.digest(lora.lora_path)
+        except UnknownWeightsError as error:
+            self._restrict(state, 0, "adapter", f"Its LoRA adapter cannot be identified: {error}.")
+            return
+        settings = [repr(value) for value in patches.LORA_SETTINGS.read(self._config.lora_config).values()]
+        state.adapter = Adapter(lora.lora_int_id, lora.lora_path, digest)
+        state.prefix = state.cache.new_prefix({"adapter": digest, "settings": settings})
+
+    def _stop_before_media(self, state: RequestState) -> None:
+        first_media = min(feature.mm_position.offset for feature in state.request.mm_features)
+        num_text_tokens = first_media - self._config.num_prefill_lookahead_tokens
+        explanation = (
+            "vLLM names media by a counter, not by content, so only the text before the first is shared. Use "
+            "--enable-prefix-caching, or a --mm-processor-cache-gb above 0."
+        )
+        self._restrict(state, num_text_tokens // state.hash_block_size - state.lookahead_blocks, "media", explanation)
+
+    def _restrict(self, state: RequestState, length: int, kind: str, explanation: str) -> None:
+        state.max_length = max(0, min(state.max_length, length))
+        self._stats.count_unshared(kind, explanation, is_partly_shared=length > 0)

@@ -1,0 +1,176 @@
+"""The scheduler's half of the connector. It keeps the requests' states, and hands each call to a planner."""
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from mooncake_conn.client import CacheClient
+from mooncake_conn.errors import REPEAT_AFTER_SECONDS, logger
+from mooncake_conn.settings import Settings
+
+from .. import compat, patches
+from ..metadata import ConnectorMetadata, WorkerHandshake, WorkerMetadata
+from .handshake import Handshake
+from .job_tracker import InflightLoad, JobTracker
+from .kv_events import KVEventPublisher
+from .load_planner import LoadPlanner
+from .request_state import Admission, RequestState
+from .save_planner import SavePlanner
+
+MAX_STEPS_WITHOUT_HANDSHAKE = 100
+
+
+class ConnectorScheduler:
+    def __init__(self, config: Any, cache_config: Any, settings: Settings) -> None:
+        self._client = CacheClient(settings)
+        stats = self._client.stats
+        self.handshake = Handshake(self._client, config, cache_config)
+        self._admission = Admission(config, cache_config, stats)
+        self._jobs = JobTracker(compat.num_ranks(config))
+        self._events = KVEventPublisher(config)
+        self._loads = LoadPlanner(config, cache_config, self._jobs, stats)
+        self._saves = SavePlanner(config, self._jobs, self._events, stats)
+        self._states: dict[str, RequestState] = {}
+        self._admitted: list[RequestState] = []  # In the step that is being built.
+        self._metadata = ConnectorMetadata(step=1, follows_idle=True)  # Of that step.
+        self._reset_step = 0
+        self._explain_reset_after = 0.0
+        self._core: Any = None
+
+    # Starting and stopping.
+
+    def bind(self, cache_manager: Any) -> None:
+        self._saves.bind(cache_manager.block_pool)
+        patches.RESET_PREFIX_CACHE.wrap(cache_manager, self._reset_prefix_cache)
+        self._core = patches.ENGINE_CORE.require()
+        patches.CALL_WORKERS.wrap(self._core, self._call_workers)
+        self._events.bind(cache_manager)
+
+    def on_handshake(self, workers: Sequence[WorkerHandshake]) -> None:
+        self.handshake.on_handshake(workers)
+
+    def stop(self, reason: str) -> None:
+        self.handshake.leave(reason)
+        self._events.follow(None)
+
+    def close(self) -> None:
+        self._events.close()
+        self._client.close()
+
+    # A request's life.
+
+    def look_up(self, request: Any, num_local_tokens: int) -> int | None:
+        """Return how many more tokens the pool has, or None to be asked again."""
+        if not self.handshake.is_done:
+            return None
+        self.handshake.confirm_seed()
+        cache = self._client.model_cache
+        self._events.follow(cache)
+        if cache is None:
+            return 0
+        state = self._states.get(request.request_id)
+        if state is None:
+            state = self._admission.admit(request, cache)
+            self._states[request.request_id] = state
+        state.start_over_if_preempted()
+        state.num_local_tokens = num_local_tokens
+        # With blocks of several hashes, vLLM does not tell us of a hit that ends inside the first.
+        rests_on_own_cache = num_local_tokens > 0 or cache.alignment > 1
+        state.oldest_step = self._reset_step if rests_on_own_cache else self._metadata.step
+        return self._loads.look_up(state)
+
+    def on_allocated(self, request: Any, blocks: Any, num_tokens: int) -> None:
+        state = self._states.get(request.request_id)
+        if state is None:
+            return
+        if not state.is_admitted:
+            self._admitted.append(state)
+        self._loads.on_allocated(state, blocks, num_tokens)
+
+    def on_finished(self, request: Any) -> None:
+        state = self._states.pop(request.request_id, None)
+        if state is None:
+            return
+        self._loads.on_finished(state)
+        self._saves.on_finished(state)
+        if not self._states:
+            self._metadata.follows_idle = True
+
+    # Each step.
+
+    def plan_step(self, output: Any) -> None:
+        admitted = self._admitted
+        self._admitted = []
+        if self._client.model_cache is None:
+            return
+        for request_id in output.num_scheduled_tokens:
+            state = self._states.get(request_id)
+            if state and state.adapter:
+                self._metadata.adapters.add(state.adapter)
+        self._saves.plan(output, self._states, admitted, self._metadata.step)
+
+    def take_metadata(self) -> ConnectorMetadata:
+        metadata = self._metadata
+        self._metadata = ConnectorMetadata(metadata.step + 1, follows_idle=not self._states)
+        for inflight in self._jobs.take_unsent():
+            jobs = metadata.loads if isinstance(inflight, InflightLoad) else metadata.saves
+            jobs.append(inflight.job)
+        metadata.wants_handshake = not self.handshake.is_done
+        if metadata.wants_handshake and metadata.step > MAX_STEPS_WITHOUT_HANDSHAKE:
+            self.stop("its workers did not answer. Use a tested release of vLLM")
+        return metadata
+
+    def on_worker_output(self, output: WorkerMetadata) -> None:
+        if output.handshakes:
+            self.on_handshake(output.handshakes)
+        if output.problem:
+            self.stop(output.problem)
+        for inflight, outcome in self._jobs.on_results(output.results):
+            if isinstance(inflight, InflightLoad):
+                self._loads.on_load_ended(inflight, outcome)
+            else:
+                self._saves.on_save_ended(inflight, outcome)
+
+    def on_bad_blocks(self) -> None:
+        self._saves.on_bad_blocks(self._metadata.step)
+
+    def has_work(self) -> bool:
+        """Return whether the engine should take a step even with no request."""
+        return not self.handshake.is_done or self._jobs.awaits_results()
+
+    def take_stats(self) -> dict[str, Any] | None:
+        return self._client.take_stats(is_reproducible=self.handshake.is_reproducible)
+
+    def take_events(self) -> list[Any]:
+        return self._events.take_events()
+
+    # Resets, and calls that may change weights.
+
+    def explain_reset(self) -> None:
+        if self._client.model_cache and time.monotonic() >= self._explain_reset_after:
+            self._explain_reset_after = time.monotonic() + REPEAT_AFTER_SECONDS
+            logger.info(
+                "A reset leaves pool %r as it is, since other engines use it. To drop its blocks, run %s.",
+                self._client.settings.pool,
+                self._client.settings.command("clear"),
+            )
+
+    def _call_workers(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A user's function or worker extension may change any weight, so the next step checks them."""
+        self._metadata.suspects_weights = True
+        return call(*args, **kwargs)
+
+    def _reset_prefix_cache(self, reset: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
+        """People reset vLLM's prefix cache after changing weights. Checking them now spares the next request."""
+        is_done = reset(*args, **kwargs)
+        if is_done:
+            self._reset_step = self._metadata.step
+            self._saves.on_reset()
+            self._events.on_reset()
+        if is_done and self._client.model_cache:
+            with contextlib.suppress(Exception):
+                self._core.model_executor.collective_rpc(patches.CHECK_WEIGHTS_CALL)
+                return True
+        self._metadata.suspects_weights = True
+        return is_done

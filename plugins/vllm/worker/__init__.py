@@ -1,0 +1,1 @@
+"""The connector's half in each of vLLM's workers."""

@@ -1,0 +1,234 @@
+"""One rank's half of the connector. It describes its KV to the scheduler, and runs the scheduler's jobs."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from vllm.distributed import parallel_state
+
+from mooncake_conn.client import CacheClient, Outcome
+from mooncake_conn.errors import MissReason
+from mooncake_conn.settings import Settings
+
+from ...common import staging
+from ...common.copier import Copier
+from ...common.errors import UnsupportedError
+from ...common.jobs import Job, JobResult
+from ...common.layout import KVLayout, Layer, check_round_trip
+from .. import compat, patches, verdict
+from ..log import explain
+from ..metadata import ConnectorMetadata, WorkerHandshake, WorkerMetadata
+from . import fingerprint
+from .lora import LoadedAdapters
+from .weight_monitor import OUT_OF_MEMORY, WeightMonitor
+
+
+class EndedLoads(NamedTuple):
+    request_ids: set[str]
+    failed_request_ids: set[str]
+    bad_block_ids: set[int]  # Of requests that keep the blocks before them.
+
+
+class ConnectorWorker:
+    def __init__(self, config: Any, cache_config: Any, settings: Settings) -> None:
+        self._config = config
+        self._cache_config = cache_config
+        self._client = CacheClient(settings, is_leader=False)
+        stage = parallel_state.get_pp_group().rank_in_group
+        rank = parallel_state.get_tp_group().rank_in_group
+        self._handshake = WorkerHandshake(stage, rank)
+        self._layers: dict[int, dict[str, Layer]] = {}  # By cache group.
+        self._copier: Copier | None = None
+        self._model: torch.nn.Module | None = None
+        self._monitor: WeightMonitor | None = None
+        self._are_weights_checked = True
+        self._adapters = LoadedAdapters()
+        self._step_sizes: dict[int, staging.StepSize] = {}
+        self._staging_memory: torch.Tensor | None = None
+        self._loads: dict[int, Job] = {}
+        self._output = WorkerMetadata()
+
+    # Starting and stopping.
+
+    def register(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Take the KV tensors. vLLM calls this again when it has moved them."""
+        try:
+            self._register(tensors)
+        except Exception as error:
+            self._stop(error)
+
+    def handshake(self) -> WorkerHandshake:
+        """Finish starting. This comes after vLLM's warm-up, which leaves the GPU's memory as it will stay."""
+        if not self._copier and not self._handshake.problem:
+            try:
+                self._start_copier()
+            except Exception as error:
+                self._stop(error)
+        return self._handshake
+
+    def close(self) -> None:
+        if self._copier:
+            self._copier.close()
+        self._client.close()
+
+    # Each step.
+
+    def begin_step(self, metadata: ConnectorMetadata) -> None:
+        """This comes before the forward pass."""
+        if metadata.wants_handshake:
+            self._output.handshakes.append(self.handshake())
+        if not self._monitor:
+            return
+        if metadata.suspects_weights:
+            self._monitor.suspect()
+        if metadata.follows_idle:
+            self._monitor.sample_soon()
+        if (metadata.loads or metadata.saves) and not self._handshake.problem:
+            self._check_weights(self._monitor)
+
+    def start_loads(self, metadata: ConnectorMetadata) -> None:
+        for job in metadata.loads:
+            self._loads[job.id] = job
+            if self._admit(job, is_adapter_right=self._adapters.may_load(job)) and self._copier:
+                try:
+                    self._copier.load(job)
+                except Exception as error:
+                    self._stop(error)
+                    self._fail(job, MissReason.ERROR)
+
+    def start_saves(self, metadata: ConnectorMetadata) -> None:
+        """This comes after the forward pass."""
+        self._adapters.note_forward_pass(metadata.step, metadata.adapters)
+        jobs = [job for job in metadata.saves if self._admit(job, is_adapter_right=self._adapters.may_save(job))]
+        if jobs and self._copier:
+            try:
+                self._copier.save(jobs)
+            except Exception as error:
+                self._stop(error)
+                for job in jobs:
+                    self._fail(job, MissReason.ERROR)
+
+    def take_ended_loads(self) -> EndedLoads:
+        if self._copier:
+            self._output.results += self._copier.take_results()
+        ended = EndedLoads(set(), set(), set())
+        for job_id, outcome in self._output.results:
+            job = self._loads.pop(job_id, None)
+            if job is None:
+                continue
+            ended.request_ids.add(job.request_id)
+            if outcome.reason and outcome.num_blocks and job.may_keep_head:
+                block_ids = [block_id for transfer in job.transfers for block_id in transfer.block_ids]
+                ended.bad_block_ids.update(block_ids[outcome.num_blocks :])
+            elif outcome.reason:
+                ended.failed_request_ids.add(job.request_id)
+        return ended
+
+    def take_output(self) -> WorkerMetadata | None:
+        output = self._output
+        self._output = WorkerMetadata()
+        return output if output.results or output.handshakes or output.problem else None
+
+    def _check_weights(self, monitor: WeightMonitor) -> None:
+        try:
+            change = monitor.change()
+        except OUT_OF_MEMORY:
+            self._are_weights_checked = False
+            return
+        self._are_weights_checked = True
+        if change:
+            self._stop(UnsupportedError(f"its weights have changed: {change}. Restart it on the new weights' files"))
+
+    def _admit(self, job: Job, *, is_adapter_right: bool) -> bool:
+        """Return whether a job may run. One that may not has failed."""
+        if not self._copier or self._handshake.problem:
+            self._fail(job, MissReason.OFF)
+        elif not self._are_weights_checked:
+            self._fail(job, MissReason.UNCHECKED)
+        elif not is_adapter_right:
+            self._fail(job, MissReason.ADAPTER)
+        elif not job.transfers:
+            self._fail(job, MissReason.UNPLANNED)
+        else:
+            return True
+        return False
+
+    def _fail(self, job: Job, reason: MissReason) -> None:
+        self._output.results.append(JobResult(job.id, Outcome(reason=reason)))
+
+    def _stop(self, error: Exception) -> None:
+        if not self._handshake.problem:
+            self._handshake.problem = explain(error)
+            self._output.problem = self._handshake.problem
+
+    def _register(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        verdict.check_config(self._config)
+        groups = compat.cache_groups(self._cache_config)
+        specs = {name: spec for group in groups.values() for name, spec in group.specs.items()}
+        modules = self._config.compilation_config.static_forward_context
+        verdict.check_layers(specs.values(), [modules[name] for name in specs])
+        if self._model is None:
+            self._meet_model()
+        for group_id, group in groups.items():
+            if group.specs:
+                self._describe_group(group_id, group, tensors)
+        self._handshake.device = fingerprint.device_fact([tensors[name] for name in specs])
+        if compat.sizes_cache_after_warm_up(self._config):
+            self._reserve_staging()  # Now, since vLLM will give all that is free then to its KV cache.
+        if self._copier:
+            self._copier.close()
+            self._output.results += self._copier.take_results()
+            self._start_copier()
+
+    def _meet_model(self) -> None:
+        worker = patches.WORKER.require()
+        self._model = worker.get_model()
+        self._handshake.shm_id = self._client.shm_id()
+        self._monitor = WeightMonitor(worker, self._config)
+        if self._config.lora_config:
+            self._adapters.watch(worker.model_runner)
+        if self._handshake.stage == 0 and self._handshake.rank == 0:
+            self._handshake.facts = fingerprint.model_facts(self._config, self._client.settings, self._model)
+
+    def _describe_group(self, group_id: int, group: compat.CacheGroup, tensors: Mapping[str, torch.Tensor]) -> None:
+        handshake = self._handshake
+        layers = {name: describe_layer(tensors[name], spec) for name, spec in group.specs.items()}
+        block_bytes = KVLayout.of(layers).block_bytes  # This refuses an unknown layout.
+        self._layers[group_id] = layers
+        sharding = fingerprint.head_sharding(group, self._config, self._model)
+        handshake.shardings[group_id] = sharding._replace(block_bytes=block_bytes)
+        for name, facts in fingerprint.layer_facts(group, tensors, sharding.num_shards, self._config).items():
+            handshake.facts.setdefault(name, {})[f"stage {handshake.stage} group {group_id}"] = facts
+        num_blocks = -(-self._config.scheduler_config.max_num_batched_tokens // group.block_size)
+        self._step_sizes[group_id] = staging.StepSize(block_bytes, num_blocks)
+
+    def _start_copier(self) -> None:
+        if not self._layers:
+            raise UnsupportedError("vLLM has given no KV tensors to the connector")
+        axes = self._config.cache_config.get_resolved_kv_cache_layout().name
+        layouts = {}
+        for group_id, layers in self._layers.items():
+            layout = KVLayout.of(
+                layers,
+                tokens_first=axes.index("N") < axes.index("H"),
+                rank=self._handshake.rank,
+                num_ranks=self._config.parallel_config.tensor_parallel_size,
+                num_shards=self._handshake.shardings[group_id].num_shards,
+            )
+            if layout.device.type not in ("cpu", "cuda"):
+                raise UnsupportedError(f"its KV is on a device of type {layout.device.type}, and not a CPU or CUDA")
+            check_round_trip(layout, layers)
+            layouts[group_id] = layout
+        if self._monitor:
+            self._monitor.start()
+        self._reserve_staging()
+        self._copier = staging.make_copier(self._client, layouts, self._handshake.stage, self._staging_memory)
+
+    def _reserve_staging(self) -> None:
+        if self._staging_memory is None:
+            device = next(layer.tensor.device for layers in self._layers.values() for layer in layers.values())
+            self._staging_memory = staging.reserve(device, list(self._step_sizes.values()))
+
+
+def describe_layer(tensor: torch.Tensor, spec: Any) -> Layer:
+    return Layer(tensor, spec.num_heads, spec.num_heads * spec.num_states * spec.state_content_size_bytes)
