@@ -72,7 +72,10 @@ def block_hashes(
     cache_salt: str | None = None,
     lora: tuple[str, str | os.PathLike[str]] | None = None,
 ) -> list[bytes]:
-    """Return the hash of each full block of tokens, equal to vLLM's. `lora` is an adapter's name and path."""
+    """Return the hash of each full block of tokens, equal to vLLM's.
+
+    `lora` is an adapter's name and path.
+    """
     if algorithm not in ALGORITHMS:
         raise ValueError(f"Unknown hash algorithm {algorithm!r}. Use one of {', '.join(ALGORITHMS)}.")
     if isinstance(block_size, bool) or not hasattr(block_size, "__index__") or block_size < 1:
@@ -99,7 +102,10 @@ def block_hashes(
 
 
 def _plain_integers(token_ids: Iterable[int]) -> tuple[int, ...]:
-    """Convert ids to Python's integers. Those of numpy and torch pickle differently, and so hash differently."""
+    """Convert ids to Python's integers.
+
+    Those of numpy and torch pickle differently, and so hash differently.
+    """
     try:
         if isinstance(token_ids, bytes | bytearray):
             raise TypeError("these are bytes")
@@ -111,11 +117,15 @@ def _plain_integers(token_ids: Iterable[int]) -> tuple[int, ...]:
 
 def _adapter_key(lora: object) -> tuple[str, str, str]:
     match lora:
-        case (str(name), str() | os.PathLike() as path) | {"name": str(name), "path": str() | os.PathLike() as path}:
-            return ("lora", _unshared(name), _unshared(os.fspath(path)))
+        case (str(name), path) | {"name": str(name), "path": path}:
+            if isinstance(path, str | os.PathLike):
+                return ("lora", _unshared(name), _unshared(os.fspath(path)))
     raise TypeError(f"lora must be a pair of the adapter's name and path, not {lora!r}.")
 
 
 def _unshared(text: str) -> str:
-    """Copy a string. Pickle writes a repeated object as a reference, and vLLM's strings arrive as separate objects."""
+    """Copy a string.
+
+    Pickle writes a repeated object as a reference, and vLLM's strings arrive as separate objects.
+    """
     return text.encode(errors="surrogatepass").decode(errors="surrogatepass")

@@ -55,7 +55,10 @@ class Difference(NamedTuple):
 
 
 def differences(ours: Mapping[str, object], theirs: Mapping[str, object], fixes: Fixes) -> list[Difference]:
-    """List the facts that keep two identities apart, those that users set first. The text is safe to print."""
+    """List the facts that keep two identities apart, those that users set first.
+
+    The text is safe to print.
+    """
     found = []
     for name in dict.fromkeys([*fixes, *ours, *theirs]):
         fix = printable(fixes.get(name, _GENERAL_FIX))

@@ -51,7 +51,10 @@ class Address(NamedTuple):
 
 @dataclass(frozen=True)
 class TierUrl:
-    """Where a tier is. A URL with credentials is refused, so `str()` is safe to log, and parses again."""
+    """Where a tier is.
+
+    A URL with credentials is refused, so `str()` is safe to log, and parses again.
+    """
 
     text: str
     scheme: str = field(repr=False)
@@ -77,7 +80,10 @@ def format_size(num_bytes: float) -> str:
 
 
 def parse_size(value: object) -> int | Share:
-    """Read `8GiB`, `8 gb`, `512M`, `25%` or bytes. GB is decimal; GiB, and G as in Docker, are binary."""
+    """Read `8GiB`, `8 gb`, `512M`, `25%` or bytes.
+
+    GB is decimal; GiB, and G as in Docker, are binary.
+    """
     match = _SIZE.fullmatch(" ".join(str(value).lower().split())[:100])
     if match is None:
         raise ValueError("use a size such as 8GiB, 1.5GB, 512M or 25%")

@@ -1,7 +1,7 @@
 """The identity of a checkpoint or an adapter: a digest of its files' content, never of their paths.
 
-No digest is kept on disk, since no such cache can see every way of replacing a file. The loader has just read the
-files, so they come from the page cache.
+No digest is kept on disk, since no such cache can see every way of replacing a file. The loader has
+just read the files, so they come from the page cache.
 """
 
 import glob
@@ -35,7 +35,10 @@ def find_files(source: Path, patterns: Sequence[str], companions: Sequence[str] 
 
 
 def digest_files(files: Sequence[Path], unchanged_since_ns: int | None = None) -> str:
-    """Digest the files. Given the time at which their loading began, refuse any that has changed since."""
+    """Digest the files.
+
+    Given the time at which their loading began, refuse any that has changed since.
+    """
     try:
         sizes = [file.stat().st_size for file in files]
         spans: list[tuple[Path, int]] = []

@@ -14,7 +14,16 @@ from ..pool.directory import Directory, UntrustedFileError
 from ..pool.slots import Slots
 from ..settings import MAX_CAPACITY_BYTES, Settings, TierUrl, format_size
 from .host import Finding, Level, check_memory, check_permissions, check_remove_ipc
-from .inspect import Model, attached, chosen_pools, explain_no_pool, pool_exists, read_models, require_folder, typed
+from .inspect import (
+    Model,
+    attached,
+    chosen_pools,
+    explain_no_pool,
+    pool_exists,
+    read_models,
+    require_folder,
+    typed,
+)
 from .output import MAX_TEXT, conclude, console, counted, say
 from .tiers import check_tiers, given_tiers
 
@@ -40,7 +49,9 @@ class Party(NamedTuple):
         return any(not engine["problem"] or engine["reproducible"] is False for engine in self.engines)
 
     def __str__(self) -> str:
-        return _named(self.engines) if self.engines else f"the blocks of {self.model.name} ({self.model.short_id})"
+        if self.engines:
+            return _named(self.engines)
+        return f"the blocks of {self.model.name} ({self.model.short_id})"
 
 
 class Comparison(NamedTuple):
@@ -55,18 +66,18 @@ def doctor(options: Namespace, settings: Settings) -> int:
     findings = list(_examine(settings, given_tiers(options.tier), is_named=bool(options.pool)))
     num_problems = sum(finding.level == "problem" for finding in findings)
     if options.json:
-        keys = ("fact", "a", "b", "fix")
-        listed = [
-            each._asdict() | {"differences": [dict(zip(keys, pair, strict=True)) for pair in each.differences]}
-            for each in findings
-        ]
-        conclude(True, {"problems": num_problems, "findings": listed})
+        conclude(True, {"problems": num_problems, "findings": list(map(_as_json, findings))})
     else:
         for finding in findings:
             _show(finding)
         print()
         say(f"{counted(num_problems, 'problem')} found." if num_problems else "No problems found.")
     return int(num_problems > 0)
+
+
+def _as_json(finding: Finding) -> dict[str, Any]:
+    listed = [{"fact": each.fact, "a": each.ours, "b": each.theirs, "fix": each.fix} for each in finding.differences]
+    return finding._asdict() | {"differences": listed}
 
 
 def _examine(settings: Settings, tiers: Sequence[TierUrl], *, is_named: bool) -> Iterator[Finding]:
@@ -167,8 +178,10 @@ def _without_echoes(found: Sequence[Difference]) -> list[Difference]:
 
 def _check_capacity(settings: Settings, slots: Slots, models: Sequence[Model]) -> Iterator[Finding]:
     for model in models:
-        sizes = [typed(record.engine, "block_bytes", int) or 0 for record in model.records if record.is_live]
-        block_bytes = min(max(sizes, default=0), MAX_CAPACITY_BYTES)  # A larger number may not fit in a float.
+        engines = [record.engine for record in model.records if record.is_live]
+        sizes = [typed(engine, "block_bytes", int) or 0 for engine in engines]
+        # A larger number may not fit in a float.
+        block_bytes = min(max(sizes, default=0), MAX_CAPACITY_BYTES)
         if block_bytes > 0 and not slots.can_hold(block_bytes):
             text = (
                 f"Nothing can hit for {_named(model.engines)}: one block takes {format_size(block_bytes)}, and pool "
@@ -198,15 +211,22 @@ def _named(engines: Sequence[dict[str, Any]]) -> str:
 
 
 def _show(finding: Finding) -> None:
-    lines = [finding.text, *(f"  {label}: {side}" for label, side in zip("AB", finding.sides, strict=False))]
+    lines = [
+        finding.text,
+        *(f"  {label}: {side}" for label, side in zip("AB", finding.sides, strict=False)),
+    ]
     for each in finding.differences:
-        lines += [f"  {each.fact} is {each.ours} in A and {each.theirs} in B", f"    Fix: {each.fix}."]
+        lines += [
+            f"  {each.fact} is {each.ours} in A and {each.theirs} in B",
+            f"    Fix: {each.fix}.",
+        ]
     if finding.fix:
         lines.append(f"Fix: {finding.fix}")
     label: str = finding.level
     for line in lines:
         indent = " " * (len(line) - len(line.lstrip(" ")))
         width = max(console.width - MARGIN, 20)
-        for part in textwrap.wrap(printable(line, MAX_TEXT), width, subsequent_indent=indent, break_on_hyphens=False):
+        text = printable(line, MAX_TEXT)
+        for part in textwrap.wrap(text, width, subsequent_indent=indent, break_on_hyphens=False):
             console.print(Text.assemble((label.ljust(MARGIN), _STYLES[finding.level]), part))
             label = ""

@@ -92,7 +92,10 @@ def _removes_ipc(root: Path) -> bool:
     folders = [root / prefix / "systemd" for prefix in ("etc", "run", "usr/local/lib", "usr/lib")]
     main_files = [folder / "logind.conf" for folder in folders]
     main = [path for path in main_files if path.exists()][:1]
-    drop_ins = {path.name: path for folder in reversed(folders) for path in folder.glob("logind.conf.d/*.conf")}
+    drop_ins = {}
+    for folder in reversed(folders):
+        for path in folder.glob("logind.conf.d/*.conf"):
+            drop_ins[path.name] = path
     config = configparser.ConfigParser(strict=False, interpolation=None, allow_no_value=True)
     try:
         config.read([*main, *(drop_ins[name] for name in sorted(drop_ins))])

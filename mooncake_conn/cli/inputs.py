@@ -26,6 +26,8 @@ TOKEN_FIELDS = ("prompt_token_ids", "token_ids", "input_ids", "tokens", "prompt"
 MAX_NESTING = 16
 # What the hash ids of kv-cache-tester hold for: one agent, one conversation, or all conversations.
 SCOPES = ("per_context", "local", "global")
+# A request's position at each level of subagents.
+RequestPath = tuple[int, ...]
 
 # Comments, Markdown's fences and Excel's hint, but not a cell such as #N/A.
 _REMARK = re.compile(r"^[ \t]*(#(?![A-Z]+[/!?])|//|```|sep=).*", re.MULTILINE)
@@ -87,7 +89,10 @@ def _parse_prompts(text: str) -> list[list[int]]:
 
 
 def read_trace(path: str, block_size: int) -> Trace:
-    """Read requests, or conversations that hold them. `block_size` is for those that do not give their own."""
+    """Read requests, or conversations that hold them.
+
+    `block_size` is for those that do not give their own.
+    """
     requests: list[Keys] = []
     sizes: set[int] = set()
     with _naming_lines(path):
@@ -101,7 +106,10 @@ def read_trace(path: str, block_size: int) -> Trace:
                 chains = iter([_full_blocks(value, size, line)])
             sizes.add(size)
             if len(sizes) > 1:
-                raise LineError(line, f"blocks of {min(sizes)} and {max(sizes)} tokens are mixed. Replay them apart.")
+                raise LineError(
+                    line,
+                    f"blocks of {min(sizes)} and {max(sizes)} tokens are mixed. Replay them apart.",
+                )
             requests += [hash_keys(chain_hashes(ids)) for ids in chains]
         block_size = max(sizes, default=block_size)
         if not any(map(len, requests)):
@@ -154,7 +162,10 @@ def _read(path: str, limit: int) -> str:
 
 
 def _json_values(text: str, *, unpack: bool = False) -> Iterator[tuple[int, Any]]:
-    """Yield each value of JSON or JSON Lines with its line. `unpack` yields the items of an outer array instead."""
+    """Yield each value of JSON or JSON Lines with its line.
+
+    `unpack` yields the items of an outer array instead.
+    """
     decoder = json.JSONDecoder()
     line = 1
     start = 0
@@ -191,7 +202,10 @@ def _prompts_in(value: object, line: int, depth: int = 0) -> list[list[int]]:
         if value and all(isinstance(item, list | dict) for item in value) and depth < 4:
             return [prompt for item in value for prompt in _prompts_in(item, line, depth + 1)]
         return [[_whole_number(item, line, "a token id") for item in value]]
-    raise LineError(line, f"expected a list of token ids, alone or in one of the fields {', '.join(TOKEN_FIELDS)}.")
+    raise LineError(
+        line,
+        f"expected a list of token ids, alone or in one of the fields {', '.join(TOKEN_FIELDS)}.",
+    )
 
 
 def _holds_ids(value: object) -> bool:
@@ -200,7 +214,10 @@ def _holds_ids(value: object) -> bool:
 
 
 def _numbers(text: str, *, wrapped: bool) -> list[int]:
-    """Read one row or one column of numbers. Only brackets or a trailing comma show that a row goes on."""
+    """Read one row or one column of numbers.
+
+    Only brackets or a trailing comma show that a row goes on.
+    """
     lines = [(number, line.rstrip()) for number, line in enumerate(text.split("\n"), 1) if line.strip(" \t,;")]
     wrapped = wrapped or all(line.endswith(",") for _, line in lines[:-1])
     ids = []
@@ -213,12 +230,18 @@ def _numbers(text: str, *, wrapped: bool) -> list[int]:
         if re.search(r"(^|[,;]) *[,;] *\d", line):
             raise LineError(number, "an id is missing between two separators.")
         if re.search(r"\d,\d{3}\b", line) and re.search(r"\d(;|,?\s)\s*\d", line):
-            raise LineError(number, "a comma may part two ids or the thousands of one. Use one kind of separator.")
+            raise LineError(
+                number,
+                "a comma may part two ids or the thousands of one. Use one kind of separator.",
+            )
     return ids
 
 
 def _csv_column(text: str) -> list[int] | None:
-    """Read the column under a heading such as token_id or Token IDs. Return None if there is no such heading."""
+    """Read the column under a heading such as token_id or Token IDs.
+
+    Return None if there is no such heading.
+    """
     lines = enumerate(io.StringIO(text), 1)
     for number, line in lines:
         is_remark = _REMARK.match(line)
@@ -276,7 +299,10 @@ def _is_comment(line: str, number: int, columns: Columns) -> bool:
         return False
     cells = _cells([line], columns.delimiter, number)
     if len(cells) == columns.num_columns and _WHOLE.fullmatch(cells[columns.id_column].strip()):
-        raise LineError(number, "this may be a comment or a row. Delete it, or put its first cell in double quotes.")
+        raise LineError(
+            number,
+            "this may be a comment or a row. Delete it, or put its first cell in double quotes.",
+        )
     return True
 
 
@@ -296,7 +322,10 @@ def _whole_number(value: object, line: int, what: str) -> int:
         number = Decimal(text)
         if number == int(number):
             return int(number)
-    raise LineError(line, f"{printable(repr(value), 40)} is not {what}. Use whole numbers from 0, with no separators.")
+    raise LineError(
+        line,
+        f"{printable(repr(value), 40)} is not {what}. Use whole numbers from 0, with no separators.",
+    )
 
 
 def _holds_requests(value: object) -> bool:
@@ -307,7 +336,10 @@ def _conversation(conversation: dict[str, Any], block_size: int, name: str, line
     """Yield the ids of each request in a trace of kv-cache-tester, marked with the scope that they hold in."""
     scope = conversation.get("hash_id_scope") or "per_context"
     if scope not in SCOPES:
-        raise LineError(line, f"{printable(repr(scope), 40)} is not a hash_id_scope. Use one of {', '.join(SCOPES)}.")
+        raise LineError(
+            line,
+            f"{printable(repr(scope), 40)} is not a hash_id_scope. Use one of {', '.join(SCOPES)}.",
+        )
     if not block_size:
         raise LineError(line, "the block_size is 0. Give the tokens of one hash id.")
     for path, request in _nested_requests(conversation, (), line):
@@ -319,8 +351,11 @@ def _conversation(conversation: dict[str, Any], block_size: int, name: str, line
         yield [owner + each for each in ids]
 
 
-def _nested_requests(agent: dict[str, Any], path: tuple[int, ...], line: int) -> Iterator[tuple[tuple[int, ...], Any]]:
-    """Yield each request with its position at each level. Those of a subagent come where it was started."""
+def _nested_requests(agent: dict[str, Any], path: RequestPath, line: int) -> Iterator[tuple[RequestPath, Any]]:
+    """Yield each request with its position at each level.
+
+    Those of a subagent come where it was started.
+    """
     if len(path) > MAX_NESTING:
         raise LineError(line, f"subagents are nested more than {MAX_NESTING} deep.")
     for position, entry in enumerate(agent["requests"], 1):
@@ -330,13 +365,19 @@ def _nested_requests(agent: dict[str, Any], path: tuple[int, ...], line: int) ->
             yield (*path, position), entry
 
 
+def _hash_id(value: object, line: int) -> str:
+    if type(value) in (int, str):
+        return str(value)
+    return str(_whole_number(value, line, "a hash id"))
+
+
 def _full_blocks(request: object, block_size: int, line: int, *, is_nested: bool = False) -> list[str]:
     ids = request.get("hash_ids") if isinstance(request, dict) else None
     if not isinstance(request, dict) or not isinstance(ids, list):
         raise LineError(line, 'expected a request such as {"input_length": 1100, "hash_ids": [0, 1, 2]}.')
     if len(ids) > MAX_CHAIN_BLOCKS:
         raise LineError(line, f"a request has {len(ids):,} blocks, and the limit is {MAX_CHAIN_BLOCKS:,}.")
-    names = [str(each if type(each) in (int, str) else _whole_number(each, line, "a hash id")) for each in ids]
+    names = [_hash_id(each, line) for each in ids]
     field = "in" if is_nested and "in" in request else "input_length"
     if request.get(field) is None:
         return names

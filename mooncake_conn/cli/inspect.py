@@ -130,7 +130,16 @@ def read_models(slots: Slots) -> list[Model]:
 
 
 def _describe_engine(record: Record) -> dict[str, Any]:
-    kinds = {"model": str, "pid": int, "host": str, "role": str, "tp": int, "reproducible": bool, "problem": str}
-    started = typed(record.engine, "started", float) or typed(record.engine, "started", int) or time.time()
-    described: dict[str, Any] = {name: typed(record.engine, name, kind) for name, kind in kinds.items()}
-    return described | {"model_id": record.model.hex(), "uptime_seconds": round(max(0, time.time() - started), 3)}
+    engine = record.engine
+    started = typed(engine, "started", float) or typed(engine, "started", int) or time.time()
+    return {
+        "model": typed(engine, "model", str),
+        "pid": typed(engine, "pid", int),
+        "host": typed(engine, "host", str),
+        "role": typed(engine, "role", str),
+        "tp": typed(engine, "tp", int),
+        "reproducible": typed(engine, "reproducible", bool),
+        "problem": typed(engine, "problem", str),
+        "model_id": record.model.hex(),
+        "uptime_seconds": round(max(0, time.time() - started), 3),
+    }

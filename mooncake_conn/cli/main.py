@@ -1,4 +1,7 @@
-"""The options, and the one place that turns an error into a message. A command is imported only when it runs."""
+"""The options, and the one place that turns an error into a message.
+
+A command is imported only when it runs.
+"""
 
 import argparse
 import io
@@ -99,14 +102,38 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     add = command("status", "status:status", "show the pools, their engines and their hit rate").add_argument
-    add("--watch", nargs="?", const=2, type=_seconds, metavar="SECONDS", help="repeat until Ctrl-C (default: every 2)")
+    add(
+        "--watch",
+        nargs="?",
+        const=2,
+        type=_seconds,
+        metavar="SECONDS",
+        help="repeat until Ctrl-C (default: every 2)",
+    )
 
     add = command("doctor", "doctor:doctor", "explain which engines share, and why the others do not").add_argument
-    add("--tier", action="append", default=[], metavar="URL", help="probe this tier too, besides the engines' own")
+    add(
+        "--tier",
+        action="append",
+        default=[],
+        metavar="URL",
+        help="probe this tier too, besides the engines' own",
+    )
 
     add = command("hash", "prefix:hash_prompts", "hash token ids, and show how far they are cached").add_argument
-    add("tokens", nargs="*", metavar="TOKENS", help="token ids, or a file of them (default: standard input)")
-    add("--algorithm", choices=ALGORITHMS, type=_keyword, default="sha256", help="(default: %(default)s)")
+    add(
+        "tokens",
+        nargs="*",
+        metavar="TOKENS",
+        help="token ids, or a file of them (default: standard input)",
+    )
+    add(
+        "--algorithm",
+        choices=ALGORITHMS,
+        type=_keyword,
+        default="sha256",
+        help="(default: %(default)s)",
+    )
     add("--block-size", type=_count, default=16, metavar="TOKENS", help="(default: %(default)s)")
     add("--salt", help="the request's cache_salt")
     add("--lora", nargs=2, metavar=("NAME", "PATH"), help="the request's adapter")
@@ -126,12 +153,45 @@ def _parser() -> argparse.ArgumentParser:
     add("size", nargs="+", metavar="SIZE", help="such as 8GiB, 1.5GB, 512M or 25%%")
 
     add = command("replay", "replay:replay", "show a trace's hit rate against capacity", uses_pool=False).add_argument
-    add("trace", metavar="TRACE", help="a trace in Mooncake's or kv-cache-tester's format, or - for standard input")
-    add("--block-size", type=_count, metavar="TOKENS", help="tokens per hash id, unless the trace says (default: 512)")
-    add("--bytes-per-token", type=_bytes, metavar="SIZE", help="the model's KV per token, such as 128KiB")
-    add("--capacity", type=_bytes, nargs="+", default=[], metavar="SIZE", help="capacities to try, as memory")
-    add("--blocks", type=_count, nargs="+", default=[], metavar="COUNT", help="capacities to try, in blocks")
-    add("--plot", type=lambda text: Path(text).expanduser(), metavar="FILE", help="save a .png, .svg or .pdf")
+    add(
+        "trace",
+        metavar="TRACE",
+        help="a trace in Mooncake's or kv-cache-tester's format, or - for standard input",
+    )
+    add(
+        "--block-size",
+        type=_count,
+        metavar="TOKENS",
+        help="tokens per hash id, unless the trace says (default: 512)",
+    )
+    add(
+        "--bytes-per-token",
+        type=_bytes,
+        metavar="SIZE",
+        help="the model's KV per token, such as 128KiB",
+    )
+    add(
+        "--capacity",
+        type=_bytes,
+        nargs="+",
+        default=[],
+        metavar="SIZE",
+        help="capacities to try, as memory",
+    )
+    add(
+        "--blocks",
+        type=_count,
+        nargs="+",
+        default=[],
+        metavar="COUNT",
+        help="capacities to try, in blocks",
+    )
+    add(
+        "--plot",
+        type=lambda text: Path(text).expanduser(),
+        metavar="FILE",
+        help="save a .png, .svg or .pdf",
+    )
     return parser
 
 

@@ -1,4 +1,7 @@
-"""`check`, `clear` and `resize`: the commands that change a pool. All are safe beside live engines."""
+"""`check`, `clear` and `resize`: the commands that change a pool.
+
+All are safe beside live engines.
+"""
 
 import contextlib
 import os
@@ -28,7 +31,11 @@ def check(options: Namespace, settings: Settings) -> int:
     try:
         with attached(settings) as (_, slots), progress_bar() as bar:
             task = bar.add_task(f"Checking pool {settings.pool}", total=None)
-            found = audit(slots, fix=options.fix, progress=lambda done, of: bar.update(task, completed=done, total=of))
+
+            def show_progress(done: int, total: int) -> None:
+                bar.update(task, completed=done, total=total)
+
+            found = audit(slots, fix=options.fix, progress=show_progress)
     except DamagedTableError:
         rebuilt = _rebuild(settings) if options.fix else ""
         name = os.path.basename(Directory(settings).path_of(TABLE_NAME))
@@ -67,7 +74,10 @@ def _verdict(num_problems: int, left: Counter[str], has_tried: bool) -> str:
 
 
 def _rebuild(settings: Settings) -> str:
-    """Replace the table. Engines adopt the new one's capacity, so keep the old one's if it can still be read."""
+    """Replace the table.
+
+    Engines adopt the new one's capacity, so keep the old one's if it can still be read.
+    """
     directory = Directory(settings)
     capacity = None
     with contextlib.suppress(FileNotFoundError), directory.open(TABLE_NAME) as file:
@@ -115,7 +125,10 @@ def clear(options: Namespace, settings: Settings) -> int:
                     raise CommandError(f"No engine has recorded a tier for {pool}. Name one with --tier URL.")
             urls = announce_clearing(urls, model)
             question = f"{verb} {pool}, with {counted(num_blocks, 'block')} ({format_size(size)})"
-            _confirm(options, f"{question}, and clear {counted(len(urls), 'tier')}?" if urls else f"{question}?")
+            _confirm(
+                options,
+                f"{question}, and clear {counted(len(urls), 'tier')}?" if urls else f"{question}?",
+            )
         # Attached anew, since the answer may have taken hours. Blocks are freed before any removal, because a deleted
         # file stays in memory while an engine has it mapped.
         with attached(settings) as (_, slots):

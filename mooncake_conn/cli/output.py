@@ -1,4 +1,7 @@
-"""The terminal. Nothing is read as markup, and control characters are escaped, since names come from users."""
+"""The terminal.
+
+Nothing is read as markup, and control characters are escaped, since names come from users.
+"""
 
 import json
 import sys
@@ -14,7 +17,8 @@ from ..errors import printable
 MAX_TEXT = 2000
 
 # Only a terminal gets lines wrapped, so that grep finds them whole.
-console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 10 * MAX_TEXT)
+_WIDTH = None if sys.stdout.isatty() else 10 * MAX_TEXT
+console = Console(markup=False, emoji=False, highlight=False, width=_WIDTH)
 errors = Console(markup=False, emoji=False, highlight=False, stderr=True, soft_wrap=True)
 
 
@@ -39,7 +43,10 @@ def conclude(as_json: bool, report: object, *lines: str) -> None:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    """Return a table whose long cells fold, so that names can be copied. A leading > aligns a column right."""
+    """Return a table whose long cells fold, so that names can be copied.
+
+    A leading > aligns a column right.
+    """
     result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading in headings:
         name = heading.lstrip(">")

@@ -18,9 +18,19 @@ def draw(report: dict[str, Any], path: Path) -> None:
     axes = figure.subplots()
     axes.axhline(best, color="black", linestyle=":", linewidth=1, label=f"Unlimited memory ({best:.1%})")
     axes.plot(sizes, [point["hit_rate"] for point in points], "o-", label="mooncake-conn", zorder=3)
-    axes.plot(sizes, [point["lru_hit_rate"] for point in points], "s--", color="gray", markersize=4, label="Plain LRU")
+    axes.plot(
+        sizes,
+        [point["lru_hit_rate"] for point in points],
+        "s--",
+        color="gray",
+        markersize=4,
+        label="Plain LRU",
+    )
     axes.set(xscale="log", ylim=(0, best * 1.1 or 1), ylabel="Hit rate (share of blocks)")
-    axes.set(title=f"Hit rate against capacity, {report['requests']:,} requests", xlabel=f"Pool capacity ({unit})")
+    axes.set(
+        title=f"Hit rate against capacity, {report['requests']:,} requests",
+        xlabel=f"Pool capacity ({unit})",
+    )
     label = format_size if unit == "bytes" else EngFormatter(places=1).format_data
     axes.set_xticks(sizes, map(label, sizes), rotation=30, horizontalalignment="right", rotation_mode="anchor")
     axes.xaxis.set_minor_locator(NullLocator())

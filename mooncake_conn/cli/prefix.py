@@ -44,8 +44,14 @@ def hash_prompts(options: Namespace, settings: Settings) -> int:
                 for prompt, found in zip(listed, _look_up(store, model, chains, options), strict=True):
                     prompt["cached"].append(found)
     if options.json:
-        report = {"algorithm": options.algorithm, "block_size": options.block_size, "reproducible": is_reproducible}
-        conclude(True, report | {"pool": settings.pool if has_pool else None, "prompts": listed})
+        report = {
+            "algorithm": options.algorithm,
+            "block_size": options.block_size,
+            "reproducible": is_reproducible,
+            "pool": settings.pool if has_pool else None,
+            "prompts": listed,
+        }
+        conclude(True, report)
         return 0
     for index, prompt in enumerate(listed):
         if index:
@@ -58,7 +64,10 @@ def hash_prompts(options: Namespace, settings: Settings) -> int:
 
 
 def _look_up(store: Store, model: Model, chains: Chains, options: Namespace) -> Iterator[dict[str, Any]]:
-    """Yield how far each prompt is cached, hashed as this model's engines do. `tokens` is None if unknown."""
+    """Yield how far each prompt is cached, hashed as this model's engines do.
+
+    `tokens` is None if unknown.
+    """
     engine = model.records[0].engine if model.records else {}
     algorithm = typed(model.facts, ALGORITHM_FACT, str) or options.algorithm
     block_size = max(typed(engine, "hash_block_size", int) or options.block_size, 1)
@@ -74,10 +83,12 @@ def _look_up(store: Store, model: Model, chains: Chains, options: Namespace) -> 
         note = "unset PYTHONHASHSEED" if seed == "default" else "set its PYTHONHASHSEED"
     found = {"id": model.digest.hex(), "name": model.name, "algorithm": algorithm, "note": note}
     if note:
-        yield from (found | {"block_size": None, "tokens": None} for _ in chains(options.block_size, options.algorithm))
+        for _ in chains(options.block_size, options.algorithm):
+            yield found | {"block_size": None, "tokens": None}
         return
     for chain in chains(block_size, algorithm):
-        length = max((_cached_hashes(store, record, hash_keys(chain)) for record in model.records), default=0)
+        keys = hash_keys(chain)
+        length = max((_cached_hashes(store, record, keys) for record in model.records), default=0)
         yield found | {"block_size": block_size, "tokens": length * block_size}
 
 
@@ -85,7 +96,9 @@ def _cached_hashes(store: Store, record: Record, keys: Keys) -> int:
     """Return the length of the hit that this record's engine could have."""
     groups = []
     layouts = []
-    for described in typed(record.engine, "groups", list) or [{"stride": 1, "namespaces": [record.namespace]}]:
+    # A record of the Python API lists no groups.
+    default_groups: list[Any] = [{"stride": 1, "namespaces": [record.namespace]}]
+    for described in typed(record.engine, "groups", list) or default_groups:
         match described:
             case {"stride": int(stride), "namespaces": [bytes(), *_] as namespaces} if stride > 0:
                 groups.append(Group(stride, typed(described, "window", int)))
@@ -100,7 +113,8 @@ def _show(prompt: dict[str, Any], options: Namespace) -> None:
     hashes = prompt["hashes"]
     left = prompt["tokens"] % size
     rest = f", and {left} left over" if left else ""
-    say(f"{counted(prompt['tokens'], 'token')}: {counted(len(hashes), 'block')} of {size}{rest} ({options.algorithm})")
+    tokens = counted(prompt["tokens"], "token")
+    say(f"{tokens}: {counted(len(hashes), 'block')} of {size}{rest} ({options.algorithm})")
     for index, block_hash in enumerate(hashes):
         print(f"{index:>6}  {block_hash}")
     if prompt["cached"]:

@@ -100,7 +100,8 @@ def _show(report: dict[str, Any]) -> None:
     points = report["capacities"]
     best = report["best_hit_rate"]
     blocks = f"{counted(report['blocks'], 'block')} of {report['block_size']} tokens"
-    say(f"{counted(report['requests'], 'request')} ask for {blocks}, {report['distinct_blocks']:,} of them distinct.")
+    requests = counted(report["requests"], "request")
+    say(f"{requests} ask for {blocks}, {report['distinct_blocks']:,} of them distinct.")
     has_bytes = bool(points[0]["bytes"])
     rows = []
     for point in points:

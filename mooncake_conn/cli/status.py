@@ -64,6 +64,7 @@ def _read_pool(settings: Settings) -> dict[str, Any]:
         header = slots.table.header
         rows = slots.table.rows
         written = rows.written[rows.blocks()]
+        oldest = max(0, int(time.time()) - int(written.min())) if len(written) else None
         asked = header[Field.ASKED_TOKENS]
         hit = header[Field.HIT_TOKENS]
         return {
@@ -75,9 +76,14 @@ def _read_pool(settings: Settings) -> dict[str, Any]:
             "hit_tokens": hit,
             "hit_rate": hit / asked if asked else None,
             "evictions": header[Field.EVICTIONS],
-            "oldest_block_seconds": max(0, int(time.time()) - int(written.min())) if len(written) else None,
+            "oldest_block_seconds": oldest,
             "models": [
-                {"id": model.digest.hex(), "name": model.name, "blocks": model.num_blocks, "bytes": model.num_bytes}
+                {
+                    "id": model.digest.hex(),
+                    "name": model.name,
+                    "blocks": model.num_blocks,
+                    "bytes": model.num_bytes,
+                }
                 for model in models
             ],
             "engines": [engine for model in models for engine in model.engines],
@@ -92,7 +98,8 @@ def _draw_pool(pool: dict[str, Any], folder: str) -> Iterator[RenderableType]:
     used = pool["used_bytes"]
     capacity = pool["capacity_bytes"]
     oldest = pool["oldest_block_seconds"]
-    hits = f"{pool['hit_rate'] or 0:.1%} ({pool['hit_tokens']:,} of {counted(pool['asked_tokens'], 'token')})"
+    asked = counted(pool["asked_tokens"], "token")
+    hits = f"{pool['hit_rate'] or 0:.1%} ({pool['hit_tokens']:,} of {asked})"
     yield f"  Memory     {format_size(used)} of {format_size(capacity)} ({used / capacity:.0%})"
     yield f"  Blocks     {pool['blocks']:,}" + ("" if oldest is None else f", the oldest from {duration(oldest)} ago")
     yield f"  Hit rate   {hits if pool['asked_tokens'] else 'no engine has asked yet'}"
@@ -102,7 +109,13 @@ def _draw_pool(pool: dict[str, Any], folder: str) -> Iterator[RenderableType]:
         rows = [(m["id"][:8], m["name"], f"{m['blocks']:,}", format_size(m["bytes"])) for m in pool["models"]]
         yield from ("", table(("Model", "Name", ">Blocks", ">Memory"), rows))
     if pool["engines"]:
-        yield from ("", table(("Model", "Engine", "Role", ">TP", ">Up", "Cache"), map(_engine_row, pool["engines"])))
+        yield from (
+            "",
+            table(
+                ("Model", "Engine", "Role", ">TP", ">Up", "Cache"),
+                map(_engine_row, pool["engines"]),
+            ),
+        )
     ids = {engine["model"]: engine["model_id"] for engine in pool["engines"]}
     if any(engine["problem"] or engine["model_id"] != ids[engine["model"]] for engine in pool["engines"]):
         yield from ("", "Not every engine shares. `doctor`, with the same options, says why.")
@@ -111,4 +124,5 @@ def _draw_pool(pool: dict[str, Any], folder: str) -> Iterator[RenderableType]:
 def _engine_row(engine: dict[str, Any]) -> tuple[object, ...]:
     where = f"pid {engine['pid']} on {engine['host']}"
     state = "off" if engine["problem"] else "on"
-    return engine["model_id"][:8], where, engine["role"], engine["tp"], duration(engine["uptime_seconds"]), state
+    uptime = duration(engine["uptime_seconds"])
+    return engine["model_id"][:8], where, engine["role"], engine["tp"], uptime, state

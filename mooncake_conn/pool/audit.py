@@ -1,7 +1,7 @@
 """Checks a pool while engines use it: names, table, index, budget and checksums.
 
-A file is judged only under its shared lock, which stops writers and lets readers in. What a killed process left
-behind is no problem if the pool reuses it by itself.
+A file is judged only under its shared lock, which stops writers and lets readers in. What a killed
+process left behind is no problem if the pool reuses it by itself.
 """
 
 import contextlib
@@ -10,7 +10,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from . import maintenance, segment
-from .directory import BLOCK_NAME, DRAFT_NAME, SLOT_NAME, TABLE_NAME, File, UntrustedFileError, block_name
+from .directory import (
+    BLOCK_NAME,
+    DRAFT_NAME,
+    SLOT_NAME,
+    TABLE_NAME,
+    File,
+    UntrustedFileError,
+    block_name,
+)
 from .mapping import map_file
 from .slots import Slots
 from .table import ATTACH_TIMEOUT_SECONDS, BusyError, Field, Table, hash_keys, namespace_key
@@ -21,7 +29,8 @@ class Problem:
     # damaged block, damaged record, damaged table, damaged index, missing file, missing name, wrong name,
     # stray file, untrusted file, uncharged memory, wrong total or over capacity.
     kind: str
-    name: str  # The file's name in the pool's folder. Another program may have chosen it: escape it before printing.
+    # The file's name in the pool's folder. Escape it before printing, since any program may have chosen it.
+    name: str
     is_fixed: bool = False
 
 
@@ -35,7 +44,10 @@ class Report:
 
 
 def audit(slots: Slots, *, fix: bool = False, progress: Callable[[int, int], None] | None = None) -> Report:
-    """Check everything that a pool owns. `fix` drops what is wrong. `progress` gets the files done and their total."""
+    """Check everything that a pool owns.
+
+    `fix` drops what is wrong. `progress` gets the files done and their total.
+    """
     auditor = _Auditor(slots, fix)
     if auditor.check_table():
         auditor.check_files(progress or (lambda _done, _total: None))
@@ -88,7 +100,10 @@ class _Auditor:
             self._found("damaged index", TABLE_NAME, lambda: None)
         else:
             self.report.num_leftovers += self._num_unindexed
-        if table.used_bytes > table.capacity and budget_before == (table.used_bytes, table.capacity):
+        if table.used_bytes > table.capacity and budget_before == (
+            table.used_bytes,
+            table.capacity,
+        ):
             self._found("over capacity", TABLE_NAME, lambda: maintenance.evict_to_capacity(self._slots))
 
     def _check_file(self, name: str) -> None:
@@ -207,7 +222,8 @@ class _Auditor:
         if self._fix and repair:
             with contextlib.suppress(BusyError):
                 is_fixed = repair() is not False
-        self.report.problems.append(Problem(kind, os.path.basename(self._directory.path_of(name)), is_fixed))
+        file_name = os.path.basename(self._directory.path_of(name))
+        self.report.problems.append(Problem(kind, file_name, is_fixed))
         return is_fixed
 
 

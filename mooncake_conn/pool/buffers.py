@@ -12,7 +12,10 @@ from .segment import MAX_BLOCK_BYTES
 
 
 class Pieces:
-    """A buffer, a strided array or a list of them. The payload is their bytes in C order, end to end."""
+    """A buffer, a strided array or a list of them.
+
+    The payload is their bytes in C order, end to end.
+    """
 
     def __init__(self, block: object, *, writable: bool) -> None:
         pieces = block if isinstance(block, list | tuple) else (block,)
@@ -36,7 +39,10 @@ class Pieces:
 
 @dataclass(frozen=True)
 class ArrayRows:
-    """Blocks that lie in an engine's arrays. The pieces of block i are row `block_ids[i]` of each array in turn."""
+    """Blocks that lie in an engine's arrays.
+
+    The pieces of block i are row `block_ids[i]` of each array in turn.
+    """
 
     arrays: Sequence[NDArray[np.uint8]]
     block_ids: Sequence[int]

@@ -70,7 +70,10 @@ class File:
                 return True
 
     def is_allocated(self, num_bytes: int) -> bool:
-        """Return whether these bytes have pages. Touching a mapping past the end, or in a hole, is SIGBUS."""
+        """Return whether these bytes have pages.
+
+        Touching a mapping past the end, or in a hole, is SIGBUS.
+        """
         return self.status.st_size >= num_bytes and self.status.st_blocks * 512 >= self.status.st_size
 
     def allocate(self, num_bytes: int) -> None:
@@ -209,7 +212,10 @@ class Directory:
             return {entry.name[start:]: entry.inode() for entry in entries if entry.name.startswith(self._prefix)}
 
     def may_delete(self, name: str, status: os.stat_result) -> bool:
-        """Return whether a file is the pool's own. A draft counts even if its maker died before setting its group."""
+        """Return whether a file is the pool's own.
+
+        A draft counts even if its maker died before setting its group.
+        """
         is_draft = self._group is not None and DRAFT_NAME.fullmatch(name) and stat.S_ISREG(status.st_mode)
         return bool(is_draft) or self.trusts(status)
 
@@ -256,7 +262,12 @@ class Directory:
         try:
             return os.open(self._root + name, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK | flags, 0o600)
         except OSError as error:
-            if error.errno in (errno.ELOOP, errno.EISDIR, errno.ENXIO, errno.EACCES) and self.status(name):
+            if error.errno in (
+                errno.ELOOP,
+                errno.EISDIR,
+                errno.ENXIO,
+                errno.EACCES,
+            ) and self.status(name):
                 raise self._distrust(name) from None
             raise
 

@@ -30,7 +30,10 @@ Candidate = tuple[int, int]
 
 
 class Priorities(NamedTuple):
-    """The rank of some blocks in the order of eviction. Writing them evicts nothing that was used since `tick`."""
+    """The rank of some blocks in the order of eviction.
+
+    Writing them evicts nothing that was used since `tick`.
+    """
 
     tick: int
     stamps: Sequence[int]
@@ -55,14 +58,18 @@ class Chain:
             self.keys = np.concatenate([self.keys, hash_keys(hashes[len(self.keys) : MAX_CHAIN_BLOCKS])])
 
     def use(self, table: Table, *, is_request: bool = True) -> None:
-        """Advance the clock and work out new stamps. A request counts once for each block, however often it calls."""
+        """Advance the clock and work out new stamps.
+
+        A request counts once for each block, however often it calls.
+        """
         header = table.header
         self._tick = header[Field.CLOCK] + 1
         header[Field.CLOCK] = self._tick
         num_known = len(self._weights)
         if num_known < len(self.keys):
             keys = self.keys[num_known:] ^ self._model_key
-            counts = _count(table, keys, self._tick, record=is_request, sample_gap=is_request and not num_known)
+            is_new_request = is_request and not num_known
+            counts = _count(table, keys, self._tick, record=is_request, sample_gap=is_new_request)
             weights = np.concatenate([self._weights, np.log2(counts)])
             # A block is worth no less than any after it, even if the history has lost it.
             self._weights = np.maximum.accumulate(weights[::-1])[::-1]
@@ -85,7 +92,10 @@ class Chain:
 
 
 def _count(table: Table, keys: Keys, tick: int, *, record: bool, sample_gap: bool) -> Integers:
-    """Return how many requests have had each block, this one included. The history outlives eviction."""
+    """Return how many requests have had each block, this one included.
+
+    The history outlives eviction.
+    """
     rows = table.rows
     buckets = rows.buckets(keys)
     entries = rows.history[buckets]
@@ -126,8 +136,9 @@ def _tally(table: Table, counts: Integers) -> None:
 def _bonus_ticks(table: Table) -> float:
     """Return how many ticks longer a block stays for each doubling of its count.
 
-    A block that has not come back after a time t keeps odds of about exp(-t / gap) of its first ones. So odds that are
-    r times as good are worth gap * ln(r). Where a return says nothing of the next, that is zero, which is plain LRU.
+    The odds that a block is requested again fall by about exp(-t / gap) while it is idle for a time
+    t. So a block whose odds start r times as high is worth keeping gap * ln(r) longer. If one
+    return does not make the next more likely, the bonus is zero, which is plain LRU.
     """
     tallies = table.header[Field.FIRST_REQUESTS : Field.THIRD_REQUESTS + 1]
     first, second, third = (max(tally, 0) + 1 for tally in tallies)
@@ -145,7 +156,10 @@ def _sample_gap(table: Table, gap: int) -> None:
 
 
 class Victims:
-    """This process's queue of slots to evict. It is refilled in batches, since a refill reads the whole table."""
+    """This process's queue of slots to evict.
+
+    It is refilled in batches, since a refill reads the whole table.
+    """
 
     def __init__(self, table: Table) -> None:
         self._table = table

@@ -53,7 +53,10 @@ def clear(slots: Slots, model: bytes | None = None) -> int:
 
 
 def free_slot(slots: Slots, slot: int, model: bytes | None = None) -> int | None:
-    """Release a slot that holds no record and no other model's block. Return its bytes, or None if it is in use."""
+    """Release a slot that holds no record and no other model's block.
+
+    Return its bytes, or None if it is in use.
+    """
     claim = slots.lock(slot)
     if claim is None:
         return None
@@ -69,7 +72,10 @@ def free_slot(slots: Slots, slot: int, model: bytes | None = None) -> int | None
 
 
 def remove(directory: Directory) -> int:
-    """Delete all of a pool's files, and return the bytes that they held. A live engine starts it again."""
+    """Delete all of a pool's files, and return the bytes that they held.
+
+    A live engine starts it again.
+    """
     # A foreign pool, or one of a newer format, raises here and is left alone.
     with contextlib.suppress(FileNotFoundError, DamagedTableError):
         Table.open(directory, capacity=None)

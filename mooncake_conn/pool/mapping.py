@@ -18,7 +18,14 @@ Bytes = NDArray[np.uint8]
 _MAP_FIXED = 0x10
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
-_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
+_libc.mmap.argtypes = (
+    ctypes.c_void_p,
+    ctypes.c_size_t,
+    ctypes.c_int,
+    ctypes.c_int,
+    ctypes.c_int,
+    ctypes.c_long,
+)
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
 
@@ -29,7 +36,11 @@ class _Mapping:
 
     def __init__(self, address: int, num_bytes: int, *, writable: bool) -> None:
         self._extent = (address, num_bytes)
-        self.__array_interface__ = {"data": (address, not writable), "shape": (num_bytes,), "typestr": "|u1"}
+        self.__array_interface__ = {
+            "data": (address, not writable),
+            "shape": (num_bytes,),
+            "typestr": "|u1",
+        }
 
     def __del__(self) -> None:
         self._unmap(*self._extent)

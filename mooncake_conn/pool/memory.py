@@ -17,7 +17,11 @@ MIN_FREE_INODES = 256  # A batch of new blocks takes two each.
 # The files of cgroup v2 and v1: the limit, the usage, and the keys of the page cache, which the kernel can take back.
 _CGROUP_FILES = {
     "cgroup2": ("memory.max", "memory.current", ("inactive_file", "active_file")),
-    "cgroup": ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")),
+    "cgroup": (
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_inactive_file", "total_active_file"),
+    ),
 }
 
 
@@ -73,7 +77,8 @@ def memory_limits() -> list[Limit]:
                 page_cache = sum(counters[key] for key in cache_keys)
                 used = int((folder / usage_file).read_text()) - page_cache
                 fix = "Raise the container's or the service's memory limit, or lower 'capacity'."
-                limits.append(Limit("this process's cgroup", limit, limit - used, min(limit // 4, 2 << 30), fix))
+                spared = min(limit // 4, 2 << 30)
+                limits.append(Limit("this process's cgroup", limit, limit - used, spared, fix))
     return limits
 
 
@@ -82,7 +87,10 @@ def tightest_limit(path: str) -> Limit:
 
 
 def resolve_capacity(capacity: int | Share | None, path: str) -> int:
-    """Turn a setting into bytes. The default is half of the tmpfs, and a quarter of the memory at most."""
+    """Turn a setting into bytes.
+
+    The default is half of the tmpfs, and a quarter of the memory at most.
+    """
     if isinstance(capacity, int):
         return capacity
     memory = min(limit.total_bytes for limit in memory_limits())

@@ -28,8 +28,9 @@ from .table import hash_keys
 class Pool:
     """A cache of blocks that all processes naming the same pool share. It outlives them.
 
-    Opening raises SettingError for a wrong setting, and PoolError for a pool that cannot be used. After that a fault of
-    the host is a miss and a logged warning. Threads and forked children may share one Pool.
+    Opening raises SettingError for a wrong setting, and PoolError for a pool that cannot be used.
+    After that a fault of the host is a miss and a logged warning. Threads and forked children may
+    share one Pool.
     """
 
     def __init__(
@@ -41,7 +42,13 @@ class Pool:
         group: int | str | None = None,
         verify: bool | str = True,
     ) -> None:
-        given = {"pool": pool, "capacity": capacity, "directory": directory, "group": group, "verify": verify}
+        given = {
+            "pool": pool,
+            "capacity": capacity,
+            "directory": directory,
+            "group": group,
+            "verify": verify,
+        }
         self._store = Store(Settings.parse(given))
         self._is_closed = False
         with self._raising_pool_errors() as store:
@@ -63,7 +70,10 @@ class Pool:
             return store.attach().table.used_bytes
 
     def namespace(self, facts: object) -> "Namespace":
-        """Return the blocks of whatever these facts describe. Different facts never share a block."""
+        """Return the blocks of whatever these facts describe.
+
+        Different facts never share a block.
+        """
         return Namespace(self, facts)
 
     def resize(self, capacity: int | str) -> None:
@@ -150,10 +160,14 @@ class Namespace:
         store = self._pool._open_store()
         count = store.longest_hit(self._index, hash_keys(chain), 0, len(chain))
         # The table cannot know of a name that was deleted by hand.
-        return store.directory.count_existing(block_name(self._digest, b""), map(bytes.hex, chain[:count]))
+        prefix = block_name(self._digest, b"")
+        return store.directory.count_existing(prefix, map(bytes.hex, chain[:count]))
 
     def get(self, hashes: Iterable[bytes], out: Iterable[object]) -> int:
-        """Fill `out`, and return how many leading blocks were read. Ignore the content of the other destinations."""
+        """Fill `out`, and return how many leading blocks were read.
+
+        Ignore the content of the other destinations.
+        """
         batch, pieces = self._batch(hashes, out, writable=True)
         count = transfer.read(self._pool._open_store(), batch, pieces).num_blocks
         self._refresh(batch.hashes[:count])
@@ -208,7 +222,10 @@ class Namespace:
         return chain
 
     def _refresh(self, hashes: Sequence[bytes]) -> None:
-        """Mark blocks as recently used. This counts as no request, since the caller's `put` counts as one."""
+        """Mark blocks as recently used.
+
+        This counts as no request, since the caller's `put` counts as one.
+        """
         with self._pool._open_store().attempt() as slots:
             if slots and hashes:
                 chain = self._chain(hashes)

@@ -1,7 +1,7 @@
 """Records say whose blocks are in the pool, and which engines are attached.
 
-A record lives in a slot, so it is charged like a block. An engine holds its record's lock: liveness comes from that
-lock, never from a process id, which means nothing in another container.
+A record lives in a slot, so it is charged like a block. An engine holds its record's lock: liveness
+comes from that lock, never from a process id, which means nothing in another container.
 """
 
 import contextlib
@@ -75,7 +75,8 @@ def read_records(slots: Slots) -> list[Record]:
 def read_record(slots: Slots, slot: int) -> Record | None:
     """Return a slot's record, or None if it is not intact.
 
-    A live engine holds the lock, so this reads without it. The checksum catches a record that is being replaced.
+    A live engine holds the lock, so this reads without it. The checksum catches a record that is
+    being replaced.
     """
     namespace, _ = slots.table.rows.label_of(slot)
     try:

@@ -1,7 +1,7 @@
 """The life of a slot: charged, claimed, published under a block's name, and recycled or released.
 
-A slot's row and its bytes change only under the exclusive lock of its file. Every step leaves a state that the next
-claimer can pick up, since the process may die after any of them.
+A slot's row and its bytes change only under the exclusive lock of its file. Every step leaves a
+state that the next claimer can pick up, since the process may die after any of them.
 """
 
 import contextlib
@@ -58,7 +58,10 @@ class Slots:
         return slot_name(self.table.generation, slot)
 
     def block_budget(self) -> int:
-        """Return the bytes that blocks may fill. The rest lets an engine join a full pool without evicting."""
+        """Return the bytes that blocks may fill.
+
+        The rest lets an engine join a full pool without evicting.
+        """
         return self.table.capacity - min(self.table.capacity // 64, MAX_RECORD_RESERVE_BYTES)
 
     def can_hold(self, num_bytes: int) -> bool:
@@ -140,7 +143,10 @@ class Slots:
         claim.file.close()
 
     def publish(self, claim: Claim, name: str, key: Keys, stamp: int, tick: int) -> None:
-        """Link a written slot under its block's name. If another process was first, the slot stays free."""
+        """Link a written slot under its block's name.
+
+        If another process was first, the slot stays free.
+        """
         rows = self.table.rows
         if self._link(claim, name, key):
             rows.stamp[claim.slot] = stamp
@@ -246,7 +252,8 @@ class Slots:
             if is_unchanged() and not (is_published and rows.is_record.item(slot)):
                 self.table.header[Field.EVICTIONS] += is_published
                 if is_published and not claim.file.status.st_size:
-                    drop_kept_mappings()  # Its file was deleted by hand, and a mapping would keep the memory.
+                    # Its file was deleted by hand, and a kept mapping would hold on to the memory.
+                    drop_kept_mappings()
                 self.unpublish(claim)
                 rows.tick[slot] = tick  # This keeps the batch from evicting the slot again.
                 return claim
@@ -343,7 +350,8 @@ class Slots:
     def _surviving_a_stuck_lock(self) -> Iterator[float]:
         """Yield the timeout for the pool-wide lock, and turn its expiry into a warning.
 
-        The timeout is zero for a while after it has expired, so that a stopped process cannot slow every write.
+        The timeout is zero for a while after it has expired, so that a stopped process cannot slow
+        every write.
         """
         timeout = LOCK_TIMEOUT_SECONDS if time.monotonic() >= self._wait_for_lock_after else 0
         try:
@@ -356,4 +364,7 @@ class Slots:
     def _warn_of_no_room(self, reason: str) -> None:
         used = format_size(self.table.used_bytes)
         capacity = format_size(self.table.capacity)
-        self.faults.warn("no room", f"The pool stays at {used} of its {capacity}, so fewer blocks will hit: {reason}")
+        self.faults.warn(
+            "no room",
+            f"The pool stays at {used} of its {capacity}, so fewer blocks will hit: {reason}",
+        )

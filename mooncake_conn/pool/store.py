@@ -1,4 +1,7 @@
-"""One process's attachment to a pool. It survives the pool's deletion, and turns the host's faults into misses."""
+"""One process's attachment to a pool.
+
+It survives the pool's deletion, and turns the host's faults into misses.
+"""
 
 import contextlib
 import errno
@@ -40,7 +43,10 @@ _stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
 
 
 class Store:
-    """Attaches on first use, and is safe to share between threads. Only `attach` raises for a fault of the host."""
+    """Attaches on first use, and is safe to share between threads.
+
+    Only `attach` raises for a fault of the host.
+    """
 
     _membership: Record | None
     _held_record: File | None
@@ -76,13 +82,17 @@ class Store:
             if self._watch_ends is None:
                 self._watch_ends = threading.Event()
                 arguments = (weakref.ref(self), self._watch_ends)
-                with contextlib.suppress(RuntimeError):  # Without it, a wipe is still noticed at the next use.
+                # If no thread can be started, a wipe is still noticed at the next use.
+                with contextlib.suppress(RuntimeError):
                     threading.Thread(target=_watch, args=arguments, name="mooncake-conn-watch", daemon=True).start()
             return self._slots
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[Slots | None]:
-        """Yield the pool, or None while it cannot be used. A fault of the host ends the block with a warning."""
+        """Yield the pool, or None while it cannot be used.
+
+        A fault of the host ends the block with a warning.
+        """
         slots = None
         if time.monotonic() >= self._retry_after:
             try:
@@ -225,7 +235,8 @@ class Store:
         kind = filesystem_of(folder) if folder else None
         if kind not in ("tmpfs", "ramfs", None):
             self.faults.warn(
-                "filesystem", f"{folder} is on {kind}, so blocks are written to disk too. Use a 'directory' on a tmpfs."
+                "filesystem",
+                f"{folder} is on {kind}, so blocks are written to disk too. Use a 'directory' on a tmpfs.",
             )
 
     def warn_if_oversized(self, slots: Slots, size: int) -> None:

@@ -1,7 +1,8 @@
 """The table: one mapped segment with the budget and a row for each slot.
 
-A reader checks a block's own segment, and never trusts the table for its content. A lost update therefore costs
-one miss at worst, so most of the table is written without a lock. Only sizes change under the pool-wide lock.
+A reader checks a block's own segment, and never trusts the table for its content. A lost update
+therefore costs one miss at worst, so most of the table is written without a lock. Only sizes change
+under the pool-wide lock.
 """
 
 import contextlib
@@ -217,7 +218,8 @@ class Table:
                     if capacity is None:
                         raise
                 if file.status.st_size:
-                    directory.unlink(TABLE_NAME)  # Others may have it mapped, so it is never rewritten in place.
+                    # Others may have it mapped, so it is never rewritten in place.
+                    directory.unlink(TABLE_NAME)
                     on_damage()
                     continue
                 file.allocate(table_bytes(MIN_SLOTS))
@@ -248,7 +250,10 @@ class Table:
         return table_bytes(self.header[Field.NUM_ROWS]) + self.header[Field.CHARGED]
 
     def is_current(self) -> bool:
-        """Return whether this is still the pool's table, and intact. Ask before touching the mapping."""
+        """Return whether this is still the pool's table, and intact.
+
+        Ask before touching the mapping.
+        """
         status = self._directory.status(TABLE_NAME)
         return (
             status is not None
@@ -313,7 +318,8 @@ class Table:
     def double(self, file: File) -> None:
         """Double the rows.
 
-        Each bucket is copied to the new half. An entry that ends up in the wrong bucket counts as free.
+        Each bucket is copied to the new half. An entry that ends up in the wrong bucket counts as
+        free.
         """
         count = self.rows.count
         file.allocate(table_bytes(2 * count))
@@ -341,13 +347,14 @@ class Table:
 
     def _has_plausible_header(self) -> bool:
         header = self.header
+        counts = header[Field.RECORD_CHANGES : Field.THIRD_REQUESTS + 1]
         return (
             MIN_CAPACITY_BYTES <= header[Field.CAPACITY] <= MAX_CAPACITY_BYTES
             and 0 <= header[Field.CHARGED] <= MAX_CAPACITY_BYTES
             and 0 <= header[Field.FIRST_FREE] <= MAX_SLOTS
             and 0 <= header[Field.CLOCK] < MAX_TICK
             and 0 <= header[Field.GAP] < MAX_TICK
-            and all(0 <= count < 1 << 62 for count in header[Field.RECORD_CHANGES : Field.THIRD_REQUESTS + 1])
+            and all(0 <= count < 1 << 62 for count in counts)
         )
 
     def _damage(self) -> DamagedTableError:

@@ -15,7 +15,10 @@ SWITCH_SECONDS = 20e-6
 
 @functools.lru_cache(maxsize=1)
 def _helpers(pid: int) -> ThreadPoolExecutor:
-    """Return this process's threads. `pid` only keys the cache, since threads do not survive a fork."""
+    """Return this process's threads.
+
+    `pid` only keys the cache, since threads do not survive a fork.
+    """
     return ThreadPoolExecutor(MAX_THREADS - 1, thread_name_prefix="mooncake-conn-copy")
 
 
@@ -23,8 +26,9 @@ def _helpers(pid: int) -> ThreadPoolExecutor:
 def quick_handovers() -> Iterator[None]:
     """Shorten Python's switch interval for a while.
 
-    Each block takes several calls that release the GIL. Beside a busy Python thread, getting it back takes the whole
-    interval, 5 ms by default. If callers overlap, the first restores the interval, and the others only get slower.
+    Each block takes several calls that release the GIL. Beside a busy Python thread, getting it
+    back takes the whole interval, 5 ms by default. If callers overlap, the first restores the
+    interval, and the others only get slower.
     """
     usual = sys.getswitchinterval()
     if usual < 2 * SWITCH_SECONDS:
@@ -45,7 +49,10 @@ def num_threads_for(count: int, total_bytes: int) -> int:
 
 
 def for_each(work: Callable[[int], None], count: int, total_bytes: int) -> None:
-    """Call `work` with each index below `count`. No call is still running when this returns or raises."""
+    """Call `work` with each index below `count`.
+
+    No call is still running when this returns or raises.
+    """
     indices = iter(range(count))
 
     def drain() -> None:
