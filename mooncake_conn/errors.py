@@ -26,6 +26,7 @@ class MissReason(enum.StrEnum):
     UNTRUSTED = "untrusted"  # Its file has the wrong owner or mode.
     FULL = "full"
     STAGING = "staging"  # The GPU's staging had no room.
+    CANCELLED = "cancelled"  # The engine needed its blocks back.
     ADAPTER = "adapter"  # The LoRA adapter's files are not what the engine has loaded.
     UNPLANNED = "unplanned"  # A block went between the lookup and the plan of the load.
     UNCHECKED = "unchecked"  # There was no memory to check the weights.

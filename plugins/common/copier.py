@@ -3,8 +3,8 @@
 import contextlib
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 from mooncake_conn.client import BlockBatch, CacheClient, Outcome, Transfer, part_namespace
 from mooncake_conn.errors import MissReason, logger
@@ -13,24 +13,46 @@ from .jobs import Job, JobResult
 from .layout import KVLayout
 
 
+class CopierMemory(NamedTuple):
+    """What a copier takes for as long as it lives."""
+
+    device_bytes: int = 0
+    pinned_bytes: int = 0
+
+
 class Copier(Protocol):
-    """Runs one rank's jobs. Each gets exactly one result, whatever happens, or its request would wait for ever."""
+    """Runs one rank's jobs. Get one from `staging.make_copier`, and call it from one thread.
+
+    Each job gets exactly one result, whatever happens, and results come in any order. Until then the job's blocks are
+    the copier's: the host must not reuse them, also if their request ends. A job's copies come after all that the
+    caller has queued on the device's current stream. Only `drain` and `close` wait for the device.
+    """
+
+    memory: CopierMemory
 
     def load(self, job: Job) -> None:
-        """Fill the job's blocks. They are the copier's until it has given a result."""
+        """Start to fill the job's blocks."""
 
     def save(self, jobs: Sequence[Job]) -> None:
-        """Store the blocks as they are now. The engine may reuse them as soon as this returns."""
+        """Start to store the jobs' blocks. Saves run in the order in which they were given."""
+
+    def cancel(self, job_ids: Collection[int]) -> None:
+        """Make these jobs end soon, with `MissReason.CANCELLED` unless they finish first. Others' ids are ignored."""
+
+    def drain(self) -> None:
+        """Wait until every job has its result. Cancel them first to make that quick."""
 
     def take_results(self) -> list[JobResult]:
         """Return the results of the jobs that have ended since the last call."""
 
     def close(self) -> None:
-        """Wait for the jobs under way."""
+        """Wait for the jobs under way, and end the copier's threads."""
 
 
 class DirectCopier:
     """Copies at once, on the caller's thread. On a CPU a background copy would only take the model's cores."""
+
+    memory = CopierMemory()
 
     def __init__(self, client: CacheClient, layouts: Mapping[int, KVLayout], stage: int = 0) -> None:
         self._client = client
@@ -54,6 +76,12 @@ class DirectCopier:
                     if transfer.group_id in self._saved_layouts:
                         outcome.add(self._write(job, transfer, self._saved_layouts[transfer.group_id]))
             self._results.append(JobResult(job.id, outcome))
+
+    def cancel(self, job_ids: Collection[int]) -> None:
+        pass
+
+    def drain(self) -> None:
+        pass
 
     def take_results(self) -> list[JobResult]:
         return [self._results.popleft() for _ in range(len(self._results))]

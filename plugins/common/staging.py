@@ -163,6 +163,10 @@ class StagedCopier(DirectCopier):
                         outcomes[piece.job.id].reason = MissReason.STAGING
         self._publisher.submit(self._results.extend, list(itertools.starmap(JobResult, outcomes.items())))
 
+    def drain(self) -> None:
+        self._loader.submit(int).result()
+        self._publisher.submit(int).result()
+
     def close(self) -> None:
         self._loader.shutdown()
         self._publisher.shutdown()
@@ -256,8 +260,12 @@ def _buffer_bytes(least: int, block_bytes: Iterable[int]) -> int:
 
 
 def make_copier(
-    client: CacheClient, layouts: Mapping[int, KVLayout], stage: int, memory: torch.Tensor | None
+    client: CacheClient, layouts: Mapping[int, KVLayout], stage: int = 0, memory: torch.Tensor | None = None
 ) -> Copier:
+    """Return the copier for one rank's KV, given by cache group, on whichever device it is. Hosts omit `memory`."""
+    if memory is None:
+        device = next(iter(layouts.values())).device
+        memory = reserve(device, [StepSize(layout.block_bytes, 1) for layout in layouts.values()])
     if memory is None:
         return DirectCopier(client, layouts, stage)
     return StagedCopier(client, layouts, stage, memory=memory, make_stream=lambda: CudaStream(memory.device))
