@@ -42,6 +42,19 @@ LMCACHE_PACKAGES = (
     "opentelemetry-exporter-prometheus",
     "redis",
 )
+SGLANG = DEPS / "sglang"
+# SGLang has no CPU wheel. These are installed without their requirements, which would bring a CUDA torch.
+SGLANG_PACKAGES = """
+    sglang==1.0.1 apache-tvm-ffi==0.1.11 compressed-tensors==0.18.0 openai-harmony==0.0.4 sentencepiece==0.2.1
+    soundfile==0.13.1 torchvision==0.28.0 xgrammar==0.2.9 gguf
+"""
+# What it imports on a CPU, what mooncake-conn requires, and pytest.
+SGLANG_IMPORTS = """
+    transformers==5.19.0 tokenizers==0.23.2 openai==2.8.0 aiohttp blake3 cffi dill einops fastapi jsonschema loguru
+    meteorjson msgspec ninja partial-json-parser pillow prometheus-client psutil pybase64 pydantic python-multipart
+    pyzmq requests setproctitle triton uvicorn uvloop
+    cbor2 numpy posix-ipc rich xxhash pytest pytest-xdist
+"""
 
 
 def step(stamp, inputs, message, action):
@@ -97,15 +110,15 @@ def set_up_core():
     step(VENV / "core.done", project_inputs(), message, lambda: pip(VENV, "install", "--editable", ".[dev]"))
 
 
-def install_with_cpu_torch(*packages):
+def install_with_cpu_torch(*packages, environment=VENV):
     # The +cpu pin is in the same command, so that pip cannot choose a CUDA torch. Most of these packages' files are
     # never imported, so Python compiles them on first use instead.
     arguments = ("--no-compile", CPU_TORCH, *packages)
     try:
-        pip(VENV, "install", *arguments)
+        pip(environment, "install", *arguments)
     except subprocess.CalledProcessError:
         print("==> Trying again with PyTorch's CPU index", flush=True)
-        pip(VENV, "install", "--extra-index-url", CPU_TORCH_INDEX, *arguments)
+        pip(environment, "install", "--extra-index-url", CPU_TORCH_INDEX, *arguments)
 
 
 def set_up_lint():
@@ -184,10 +197,21 @@ def set_up_other_releases():
         step(folder / "unpacked.done", requirement, message, functools.partial(unpack_vllm, requirement, folder))
 
 
+def install_sglang():
+    venv.create(SGLANG, with_pip=True, symlinks=True, clear=True)
+    install_with_cpu_torch(*SGLANG_IMPORTS.split(), environment=SGLANG)
+    pip(SGLANG, "install", "--no-compile", "--no-deps", *SGLANG_PACKAGES.split())
+
+
+def set_up_sglang():
+    inputs = ROOT, CPU_TORCH, SGLANG_PACKAGES, SGLANG_IMPORTS
+    step(SGLANG / "installed.done", inputs, "Installing SGLang in .deps/sglang (a few minutes, once)", install_sglang)
+
+
 def set_up_tests():
     # What goes to .deps arrives while .venv is being filled.
     with ThreadPoolExecutor() as threads:
-        downloads = [threads.submit(set_up_other_releases), threads.submit(set_up_tier_servers)]
+        downloads = [threads.submit(each) for each in (set_up_other_releases, set_up_tier_servers, set_up_sglang)]
         set_up_engine()
         set_up_tiers()
         for download in downloads:
@@ -204,6 +228,7 @@ def set_up_bench():
     set_up_engine()
     set_up_tiers()
     set_up_tier_servers()
+    set_up_sglang()
     with suppress(subprocess.CalledProcessError):
         step(LMCACHE_FOLDER / "installed.done", LMCACHE_PACKAGES, "Installing LMCache, a peer", install_lmcache)
 
