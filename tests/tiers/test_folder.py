@@ -6,6 +6,7 @@ import os
 import shutil
 import stat
 import subprocess
+import threading
 from unittest import mock
 
 import pytest
@@ -16,7 +17,7 @@ from mooncake_conn.tiers.backends import folder
 from mooncake_conn.tiers.backends.folder import MIN_LOAD_INTO_BYTES, FolderTier
 from mooncake_conn.tiers.blocks import Name
 from tests.conftest import require
-from tests.tiers.hosts import NAMESPACE, chain, wait_until
+from tests.tiers.hosts import NAMESPACE, PATIENCE_SECONDS, chain, wait_until
 
 BLOCK = memoryview(bytes(16 << 10))
 CAPACITY = 1 << 20
@@ -87,7 +88,7 @@ def test_eviction_spares_what_was_looked_up_and_files_that_are_not_blocks(tmp_pa
     assert tier.clear("") > 50 and all(path.exists() for path in strangers)
 
 
-@pytest.mark.parametrize("text", ["", "garbage", "0" * 20])
+@pytest.mark.parametrize("text", ["", "garbage"])
 def test_a_lost_count_of_usage_is_made_again(tmp_path, text):
     save(open_tier(tmp_path), "a", 60)
     (tmp_path / "mckv1/usage").write_text(text)
@@ -95,14 +96,41 @@ def test_a_lost_count_of_usage_is_made_again(tmp_path, text):
     assert stored_bytes(tmp_path) <= CAPACITY
 
 
+def test_a_new_writer_mends_a_usage_that_is_too_low_and_nobody_waits_for_its_count(tmp_path):
+    save(open_tier(tmp_path), "a", 50)
+    usage = tmp_path / "mckv1/usage"
+    usage.write_text("0" * 20)  # A power cut can lose its last changes.
+    is_listing = threading.Event()
+    may_list = threading.Event()
+    scandir = os.scandir
+
+    def slow_scandir(path):
+        is_listing.set()
+        assert may_list.wait(PATIENCE_SECONDS)
+        return scandir(path)
+
+    tier = open_tier(tmp_path)
+    with mock.patch("os.scandir", slow_scandir):
+        keys = save(tier, "b", 1)
+        assert is_listing.wait(PATIENCE_SECONDS)
+        keys += save(tier, "c", 1) + save(open_tier(tmp_path), "d", 1)
+        assert tier.contains(keys) == [True] * 3 and int(usage.read_text()) == 3 * len(BLOCK)
+    may_list.set()
+    wait_until(lambda: int(usage.read_text()) >= 53 * len(BLOCK), "the count")
+    save(tier, "e", 60)
+    assert stored_bytes(tmp_path) <= CAPACITY
+
+
 def test_a_dead_writers_draft_is_charged_and_later_removed(tmp_path):
     save(open_tier(tmp_path), "a", 1)
-    (draft := tmp_path / "mckv1/drafts/left").write_bytes(bytes(CAPACITY // 2))
+    draft = tmp_path / "mckv1/drafts/left"
+    draft.write_bytes(bytes(CAPACITY // 2))
+    (tmp_path / "mckv1/usage").write_text(f"{len(BLOCK) + CAPACITY // 2:020}")  # As its writer left it.
     save(open_tier(tmp_path), "b", 60)
     assert draft.exists() and stored_bytes(tmp_path) <= CAPACITY
     os.utime(draft, (1, 1))
     save(open_tier(tmp_path), "c", 1)
-    assert not draft.exists()
+    wait_until(lambda: not draft.exists(), "the draft to go")
 
 
 def test_a_stopped_writer_and_an_oversized_block_are_named(tmp_path, monkeypatch):
@@ -243,7 +271,8 @@ def test_stale_files_stop_no_lookup_eviction_or_removal(tmp_path):
     entry = mock.Mock(stat=failing(errno.ESTALE))
     entry.name = keys[0]
     for scandir in (failing(errno.ESTALE), lambda _: contextlib.nullcontext([entry])):
-        with mock.patch("os.scandir", scandir):  # A new writer lists the folder first.
+        (tmp_path / "mckv1/usage").unlink()  # So the next write lists the folder first.
+        with mock.patch("os.scandir", scandir):
             assert tier.contains(save(open_tier(tmp_path), scandir, 1)) == [True]
 
 

@@ -59,6 +59,7 @@ class FolderTier(Tier):
             raise ValueError(f"its capacity is wrong: {error}") from None
         self._root = os.path.join(url.path, PREFIX)
         self._drafts = os.path.join(self._root, "drafts")
+        self._usage = os.path.join(self._root, "usage")
         self._file_mode = 0o600 if context.group is None else 0o660
         self._has_counted = False
         self._large_write = threading.Lock()
@@ -183,15 +184,12 @@ class FolderTier(Tier):
 
     @contextlib.contextmanager
     def _reserve(self, num_bytes: int, capacity: int) -> Iterator[None]:
+        """Charge the bytes, and hold the lock while the caller makes its drafts."""
         if num_bytes > capacity:
             raise TierError(f"a block of {format_size(num_bytes)} exceeds its capacity. Raise `capacity` in its URL")
-        with File(self._open(f"{self._root}/usage", 0)) as usage:
-            if not usage.try_lock(exclusive=True, timeout=LOCK_SECONDS):
-                raise TierError(f"another writer holds the lock of {self._root}/usage, and may be stopped or hung")
-            text = os.pread(usage.fd, 20, 0)
-            # After a power cut the bound may be too low, so each process starts with a count.
-            used = int(text) if text.isdigit() and self._has_counted else capacity
-            if used + num_bytes > capacity:
+        with File(self._open(self._usage, 0)) as usage:
+            used = self._lock_usage(usage)
+            if used is None or used + num_bytes > capacity:
                 used = self._evict(capacity - num_bytes, int(capacity * EVICT_TO))
                 self._has_counted = True
             if used + num_bytes > capacity:
@@ -201,17 +199,33 @@ class FolderTier(Tier):
                 )
             os.pwrite(usage.fd, b"%020d" % (used + num_bytes), 0)
             yield
+            if not self._has_counted:
+                self._has_counted = True
+                threading.Thread(target=self._check_usage, args=(used + num_bytes,), daemon=True).start()
+
+    def _lock_usage(self, usage: File) -> int | None:
+        """Take the writers' lock, and return the bound on the bytes stored, or None if it is lost."""
+        if not usage.try_lock(exclusive=True, timeout=LOCK_SECONDS):
+            raise TierError(f"another writer holds the lock of {self._usage}, and may be stopped or hung")
+        text = os.pread(usage.fd, 20, 0)
+        return int(text) if text.isdigit() else None
+
+    def _check_usage(self, bound: int) -> None:
+        """Count the files while writes go on, and make up what `bound` was too low by, as after a power cut."""
+        with contextlib.suppress(OSError):  # The writes report the folder's faults, and each eviction counts again.
+            shortfall = self._count_drafts() + sum(file.num_bytes for file in self._list_blocks()) - bound
+            if shortfall <= 0:
+                return
+            # A file that was written during the count may be charged twice, which only brings the next count forward.
+            with File(os.open(self._usage, os.O_RDWR | os.O_NOFOLLOW)) as usage:
+                used = self._lock_usage(usage)
+                if used is not None:
+                    os.pwrite(usage.fd, b"%020d" % (used + shortfall), 0)
 
     def _evict(self, limit: int, target: int) -> int:
         """Count the bytes stored. Past `limit`, delete the least recently used blocks. Return what is left."""
-        used = 0
-        files = []
-        # Drafts come first: one that is renamed meanwhile is then counted twice, and never missed.
-        for status, path in _statuses(_entries(self._drafts)):
-            if time.time() - status.st_mtime < STALE_DRAFT_SECONDS or not _unlink(path):
-                used += _disk_bytes(status.st_size)
-        for status, path in _statuses(self._block_files()):
-            files.append(_BlockFile(status.st_mtime_ns, _disk_bytes(status.st_size), path))
+        used = self._count_drafts()
+        files = list(self._list_blocks())
         used += sum(file.num_bytes for file in files)
         if used > limit:
             for file in sorted(files):
@@ -220,6 +234,21 @@ class FolderTier(Tier):
                 _unlink(file.path)
                 used -= file.num_bytes
         return used
+
+    def _count_drafts(self) -> int:
+        """Delete the stale drafts, and return the bytes of the others.
+
+        Count these before the blocks. A draft that is renamed meanwhile is then counted twice, and never missed.
+        """
+        used = 0
+        for status, path in _statuses(_entries(self._drafts)):
+            if time.time() - status.st_mtime < STALE_DRAFT_SECONDS or not _unlink(path):
+                used += _disk_bytes(status.st_size)
+        return used
+
+    def _list_blocks(self) -> Iterator[_BlockFile]:
+        for status, path in _statuses(self._block_files()):
+            yield _BlockFile(status.st_mtime_ns, _disk_bytes(status.st_size), path)
 
     def _block_files(self) -> Iterator[os.DirEntry[str]]:
         for folder in _entries(self._root):
