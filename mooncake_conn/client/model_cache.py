@@ -64,6 +64,7 @@ class ModelCache:
     def prefetch(self, prefix: Prefix, start: int, limit: int, *, may_write: bool) -> Prefetch | None:
         """Start to copy the longest hit from the tiers into the pool. Return None if that is not worth waiting for.
 
+        Give the result of `match` as `start`, so that the mover looks only at what is missing.
         With `may_write`, the tiers also get the blocks of this prefix that they lack.
         """
         return self._prefetcher.start(prefix, start, limit, may_write=may_write)

@@ -16,7 +16,7 @@ from ..blocks import PREFIX
 DEFAULT_PORT = 50051
 DEFAULT_BUFFER = "512MiB"
 MAX_LOAD_BYTES = 32 << 20
-LOADS_PER_BUFFER = 28  # Three for each of the mover's eight fetches, and the rest for writes.
+LOADS_PER_BUFFER = 28  # Three for each of the mover's eight turns, and the rest for writes.
 
 _ERRORS = {
     -200: "the store has no room. Lend it memory with mooncake_client",

@@ -47,10 +47,12 @@ class BlockStates:
         ]
 
     def look_in_pool(self, table: Table, keys: Keys) -> None:
-        block_keys = keys[self.group.positions(range(self._num_blocks))]
+        """Look up the blocks that are not yet known to be in the engine or in the pool."""
+        missing = np.flatnonzero(~self.are_at_least(IN_POOL))
+        missing_keys = keys[self.group.positions(range(self._num_blocks))][missing]
         for rows in self._rows:
             for namespace, states in rows:
-                states[are_listed(table, [namespace], block_keys)] = IN_POOL
+                states[missing[are_listed(table, [namespace], missing_keys)]] = IN_POOL
 
     def are_at_least(self, state: int) -> NDArray[np.bool_]:
         """Return which blocks have this state, or a better one, in some layout."""
@@ -81,14 +83,15 @@ class BlockStates:
                 break
         return parts
 
-    def parts_of_hit(self, end: int, state: int) -> list[Part]:
-        """Return the parts of a hit that are in this state, taking each block from its best layout."""
-        best_layouts = self._by_layout().argmax(axis=0).tolist()
-        first = 0 if state == IN_POOL else self._num_in_engine
+    def parts_to_copy(self, end: int) -> list[Part]:
+        """Return the parts of a hit that were found in a tier, taking each block from its best layout."""
+        needed = self.group.needed(end)
+        states = self._by_layout()[:, needed.start : needed.stop]
+        offsets = np.flatnonzero(states.max(axis=0) == IN_TIER)
+        best_layouts = states[:, offsets].argmax(axis=0)
         parts = []
-        for block_index in self.group.needed(end):
-            if block_index >= first:
-                parts += self._parts(best_layouts[block_index], block_index, state)
+        for offset, layout_index in zip(offsets.tolist(), best_layouts.tolist(), strict=True):
+            parts += self._parts(layout_index, needed.start + offset, IN_TIER)
         return parts
 
     def mark_unknown_as_absent(self) -> None:

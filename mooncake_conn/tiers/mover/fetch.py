@@ -23,6 +23,8 @@ from ..blocks import Name, Payload
 from .block_states import ABSENT, IN_POOL, IN_TIER, MAX_KEYS_PER_LOOKUP, UNKNOWN, BlockStates, Part
 from .ipc import FetchRequest
 from .tier_client import Copied, TierClient
+from .turns import Turns
+from .write_back import write_back
 
 T = TypeVar("T")
 
@@ -50,12 +52,14 @@ class Ending(enum.Enum):
 
 
 class Fetch:
-    def __init__(self, store: Store, clients: Sequence[TierClient], request: FetchRequest, deadline: float) -> None:
+    def __init__(
+        self, store: Store, clients: Sequence[TierClient], turns: Turns, request: FetchRequest, deadline: float
+    ) -> None:
         self.deadline = deadline
         self._is_cancelled = False
         self._store = store
-        self._index = request.index
-        self._start = request.start
+        self._turns = turns
+        self._request = request
         self._all_clients = clients
         self._clients = [client for client in clients if client.is_wanted]  # Those that have not failed this fetch.
         any_namespace = next(itertools.chain(*request.index.layouts[0]))
@@ -69,6 +73,8 @@ class Fetch:
         self._sources: dict[Name, TierClient] = {}
         self._failed_sources: dict[Name, list[TierClient]] = {}
         self._first_asked_at: dict[TierClient, float] = {}
+        self._followed: Name | None = None  # The last block for which it has waited on another fetch.
+        self._has_turn = False
         self._has_copied = False
         self._may_load_in_place = True
 
@@ -77,14 +83,37 @@ class Fetch:
         self.deadline = 0.0
 
     def run(self) -> None:
+        with contextlib.ExitStack() as held:
+            self._run_rounds(held)
+
+    def write_back(self) -> None:
+        """Offer the tiers the prefix that the pool has."""
+        end = self._longest_hit(IN_POOL)
+        with self._store.attempt() as slots:
+            for client in self._all_clients:
+                if slots and client.is_live and client.tier.is_writable:
+                    write_back(client.write_queue, slots.table, self._request, self._chain.keys, end)
+
+    def _run_rounds(self, held: contextlib.ExitStack) -> None:
         self._look_in_pool()
         blocks_per_lookup = 1
         first_answer_at = None
         while self._clients and not self._is_cancelled:
             end = self._longest_hit(UNKNOWN)
-            if end <= self._start:
+            if end <= self._request.start:
                 return
             unknown = [part for states in self._groups for part in states.parts_to_look_up(end, blocks_per_lookup)]
+            is_short_lookup = bool(unknown) and blocks_per_lookup < MAX_KEYS_PER_LOOKUP
+            if not (is_short_lookup or self._has_turn):
+                found = self._parts_to_copy(end)
+                if not (unknown or found):
+                    return
+                self._wait_for_turn(found, held)
+                self._look_in_pool()
+                first_answer_at = None
+                if not self._has_turn:
+                    blocks_per_lookup = 1  # Another fetch has had the shared blocks, and the next may be a miss.
+                continue
             if unknown:
                 self._look_in_tiers(unknown)
                 blocks_per_lookup = min(blocks_per_lookup * LOOKUP_GROWTH, MAX_KEYS_PER_LOOKUP)
@@ -98,22 +127,34 @@ class Fetch:
             if not should_retry:
                 return
 
-    def write_back(self) -> None:
-        """Offer the tiers the prefix that the pool has. One that lost a chain's head could never serve the rest."""
-        clients = [client for client in self._all_clients if client.is_live and client.tier.is_writable]
-        if not clients:
-            return
-        end = self._longest_hit(IN_POOL)
-        names = [part.name for part in self._parts_of_hit(end, IN_POOL)]
-        for client in clients:
-            client.write_queue.offer(names, unless_seen=True)
+    def _wait_for_turn(self, found: Sequence[Part], held: contextlib.ExitStack) -> None:
+        """Wait for a turn, or else for the fetch that is already copying the first block that was found.
+
+        It waits for each block only once. So if that fetch copies nothing, those that waited do not form a queue.
+        """
+        began_at = time.monotonic()
+        time_left = max(0.0, self.deadline - began_at)
+        leader = None
+        if found and found[0].name != self._followed:
+            leader = self._turns.lead(found[0].name, held)
+        if leader:
+            self._followed = found[0].name
+            leader.wait(time_left / 2)
+        elif self._turns.take(time_left, held):
+            self._has_turn = True
+        else:
+            while self._clients:
+                self._count_timeout(self._clients.pop())
+        waited = time.monotonic() - began_at
+        for client in self._first_asked_at:
+            self._first_asked_at[client] += waited  # This wait is no tier's fault.
 
     def _longest_hit(self, min_state: int) -> int:
         present = [states.are_at_least(min_state) for states in self._groups]
-        return longest_prefix(self._index.groups, present, self._limit)
+        return longest_prefix(self._request.index.groups, present, self._limit)
 
-    def _parts_of_hit(self, end: int, state: int) -> list[Part]:
-        return [part for states in self._groups for part in states.parts_of_hit(end, state)]
+    def _parts_to_copy(self, end: int) -> list[Part]:
+        return [part for states in self._groups for part in states.parts_to_copy(end)]
 
     def _look_in_pool(self) -> None:
         with self._store.attempt() as slots:
@@ -132,7 +173,7 @@ class Fetch:
                     self._count_timeout(client)
                 self._clients.remove(client)
                 continue
-            future = client.look_up([part.name for part in asked])
+            future = client.lookup_queue.submit([part.name for part in asked])
             found = self._wait_for(client, future, leave_half=True)
             for part in itertools.compress(asked, found or ()):
                 part.mark(IN_TIER)
@@ -162,7 +203,7 @@ class Fetch:
 
     def _copy_hit(self, end: int) -> bool:
         """Copy a hit's blocks, first block first. Return whether one failed, so that another round may do better."""
-        parts = self._parts_of_hit(end, IN_TIER)
+        parts = self._parts_to_copy(end)
         if not parts or not self._protect(end):
             return False
         max_batch_bytes = blocks.max_locked_bytes(self._store)

@@ -37,7 +37,7 @@ class FetchRequest:
     """The prefix that a request could use. Lengths count block hashes."""
 
     hashes: Sequence[bytes]  # The request's whole chain.
-    start: int  # The engine already has the blocks before this.
+    start: int  # The engine, or its pool, already has a hit of this length.
     limit: int  # The longest hit that it can use.
     index: PrefixIndex
     may_write: bool = True  # Whether the tiers then get the blocks of this prefix that they lack.

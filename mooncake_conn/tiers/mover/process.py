@@ -23,9 +23,9 @@ from .fetch import Fetch
 from .ipc import DRAIN_SECONDS, HEARTBEAT_SECONDS, Channel, FetchRequest, join_parent
 from .metrics import listener_label
 from .tier_client import TierClient
+from .turns import Turns
 
-NUM_FETCH_THREADS = 8
-NUM_PREFIX_LOCKS = 1024
+MAX_FETCH_THREADS = 256  # They start on demand, and mostly wait for a tier or for a turn.
 
 
 class LogForwarder(logging.Handler):
@@ -48,9 +48,10 @@ class MoverProcess:
         self._counters = Counters()
         tiers = [make_tier(url, self._context) for url in settings.tiers]
         self._clients = [TierClient(tier, self._store, self._counters, self._report) for tier in tiers]
-        self._fetch_threads = ThreadPoolExecutor(NUM_FETCH_THREADS)
+        self._fetch_threads = ThreadPoolExecutor(MAX_FETCH_THREADS)
         self._fetches: dict[int, Fetch] = {}
-        self._prefix_locks = [threading.Lock() for _ in range(NUM_PREFIX_LOCKS)]
+        self._turns = Turns()
+        self._write_back_lock = threading.Lock()
         self._report_lock = threading.Lock()
         self._has_started = False
 
@@ -88,7 +89,7 @@ class MoverProcess:
                     client.write_queue.offer(Name(namespace, block_hash) for block_hash in hashes)
             case ["fetch", number, deadline, fields]:
                 request = FetchRequest.from_message(fields)
-                self._fetches[number] = Fetch(self._store, self._clients, request, deadline)
+                self._fetches[number] = Fetch(self._store, self._clients, self._turns, request, deadline)
                 self._fetch_threads.submit(self._run_fetch, number, request)
             case ["cancel", number]:
                 fetch = self._fetches.get(number)
@@ -116,21 +117,15 @@ class MoverProcess:
 
     def _run_fetch(self, number: int, request: FetchRequest) -> None:
         fetch = self._fetches[number]
-        first_hash = request.hashes[request.start]
-        prefix_lock = self._prefix_locks[hash(first_hash) % NUM_PREFIX_LOCKS]
         try:
-            # Requests with one prefix take turns, so that it is copied once. One that gets no turn in time still
-            # runs, to count its timeout.
-            is_locked = prefix_lock.acquire(timeout=max(0.0, fetch.deadline - time.monotonic()))
             try:
                 fetch.run()
             finally:
-                if is_locked:
-                    prefix_lock.release()
                 del self._fetches[number]
                 self._report(number)
             if request.may_write:
-                fetch.write_back()
+                with self._write_back_lock:  # Of many requests with one prefix, only the first then goes through it.
+                    fetch.write_back()
         except Exception as error:
             self._store.faults.warn("fetch", f"A fetch from the tiers failed, and counts as a miss: {describe(error)}.")
 

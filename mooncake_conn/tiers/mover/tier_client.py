@@ -19,10 +19,9 @@ from .. import blocks
 from ..base import Tier
 from ..blocks import Name, Payload, UnreadableError
 from .circuit_breaker import CircuitBreaker
+from .lookup_queue import LookupQueue
 from .write_queue import WriteQueue
 
-# Lookups have their own threads, so that a miss does not queue behind another request's hit.
-NUM_LOOKUP_THREADS = 8
 NUM_LOAD_THREADS = 4
 IN_PLACE_BATCH_BYTES = 128 << 20  # No buffer holds such a batch, so it can be large.
 
@@ -40,10 +39,10 @@ class TierClient(CircuitBreaker):
 
     def __init__(self, tier: Tier, store: Store, counters: Counters, on_change: Callable[[], None]) -> None:
         super().__init__(tier, counters, on_change)
+        self.lookup_queue = LookupQueue(self)
         self.write_queue = WriteQueue(self, store)
         self._store = store
         self._block_bytes = 0  # The size of the last blocks that were loaded.
-        self._lookup_threads = ThreadPoolExecutor(NUM_LOOKUP_THREADS)
         self._load_threads = ThreadPoolExecutor(NUM_LOAD_THREADS)
 
     def start(self) -> None:
@@ -67,9 +66,6 @@ class TierClient(CircuitBreaker):
         wanted_bytes = IN_PLACE_BATCH_BYTES if in_place else self.tier.batching.load_bytes
         num_blocks = round(min(wanted_bytes, max_bytes) / self._block_bytes)
         return max(1, min(blocks.MAX_BATCH_BLOCKS, num_blocks))
-
-    def look_up(self, names: Sequence[Name]) -> Future[Sequence[bool] | None]:
-        return self._lookup_threads.submit(self.ask, self.tier.contains, names)
 
     def load(self, names: Sequence[Name], *, in_place: bool) -> Future[Sequence[Payload] | None]:
         """Start to load the blocks. The result leaves out those that are missing or damaged.

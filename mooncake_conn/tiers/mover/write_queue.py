@@ -20,6 +20,25 @@ WRITE_TIMEOUTS = 10  # A write that takes this many of the tier's timeouts is wa
 RECHECK_SECONDS = 300.0  # How long a block that was seen in the tier is taken to be still there.
 
 
+class _RecentNames:
+    """The names that were added in the last RECHECK_SECONDS. Past a limit the oldest are forgotten."""
+
+    def __init__(self) -> None:
+        self._added_at: OrderedDict[Name, float] = OrderedDict()
+
+    def __contains__(self, name: Name) -> bool:
+        added_at = self._added_at.get(name)
+        return added_at is not None and time.monotonic() < added_at + RECHECK_SECONDS
+
+    def add(self, names: Iterable[Name]) -> None:
+        now = time.monotonic()
+        for name in names:
+            self._added_at[name] = now
+            self._added_at.move_to_end(name)
+        while len(self._added_at) > MAX_QUEUED_BLOCKS:
+            self._added_at.popitem(last=False)
+
+
 class WriteQueue:
     """Holds names only. A block stays in the pool until its turn, and is dropped if it has been evicted by then."""
 
@@ -34,25 +53,17 @@ class WriteQueue:
         self._watchdog = Watchdog()
         self._queue: deque[Name] = deque()
         self._is_writing = False
-        self._seen_at: OrderedDict[Name, float] = OrderedDict()  # When each block was last known to be there.
+        self._seen = _RecentNames()  # The blocks that the tier is taken to have.
+        self._offered_runs = _RecentNames()
         self._num_outages_seen = 0
 
     def start(self) -> None:
         threading.Thread(target=self._keep_writing, daemon=True).start()
 
-    def offer(self, names: Iterable[Name], *, unless_seen: bool = False) -> None:
-        """Queue blocks. With `unless_seen`, leave out those that were recently seen in the tier."""
+    def offer(self, names: Iterable[Name]) -> None:
         if not self._tier.is_writable:
             return
         with self._changed:
-            if unless_seen:
-                self._forget_seen_after_outage()
-                since = time.monotonic() - RECHECK_SECONDS
-                unseen = (name for name in names if self._seen_at.get(name, since) <= since)
-                # These are old blocks, which get half of the queue at most so that they cannot crowd out new ones.
-                room = max(0, MAX_QUEUED_BLOCKS // 2 - len(self._queue))
-                names = list(itertools.islice(unseen, room))
-                self.note_seen(names)
             self._queue.extend(names)
             num_dropped = max(0, len(self._queue) - MAX_QUEUED_BLOCKS)
             for _ in range(num_dropped):
@@ -64,18 +75,38 @@ class WriteQueue:
                 "behind", "is written more slowly than the engine saves, so some blocks stay on this host only."
             )
 
+    def offer_unseen(self, names: Iterable[Name]) -> bool:
+        """Queue those of the blocks that were not seen in the tier lately. Return whether all of them had room."""
+        with self._changed:
+            self._forget_seen_after_outage()
+            unseen = [name for name in names if name not in self._seen]
+            # These are old blocks, which get half of the queue at most so that they cannot crowd out new ones.
+            room = max(0, MAX_QUEUED_BLOCKS // 2 - len(self._queue))
+            queued = unseen[:room]
+            if queued:
+                self._seen.add(queued)
+                self.offer(queued)
+        return len(queued) == len(unseen)
+
+    def is_run_offered(self, last: Name) -> bool:
+        """Return whether the run of blocks that ends with this one was offered lately."""
+        with self._changed:
+            self._forget_seen_after_outage()
+            return last in self._offered_runs
+
+    def note_run_offered(self, last: Name) -> None:
+        with self._changed:
+            self._offered_runs.add([last])
+
     def note_seen(self, names: Iterable[Name]) -> None:
         with self._changed:
             self._forget_seen_after_outage()
-            for name in names:
-                self._seen_at[name] = time.monotonic()
-                self._seen_at.move_to_end(name)
-            while len(self._seen_at) > MAX_QUEUED_BLOCKS:
-                self._seen_at.popitem(last=False)
+            self._seen.add(names)
 
     def forget_seen(self) -> None:
         with self._changed:
-            self._seen_at.clear()
+            self._seen = _RecentNames()
+            self._offered_runs = _RecentNames()
 
     def drain(self, timeout: float) -> None:
         """Wait for the queue to be written, when the engine has ended."""
@@ -100,7 +131,7 @@ class WriteQueue:
     def _forget_seen_after_outage(self) -> None:
         if self._num_outages_seen != self._breaker.num_outages:
             self._num_outages_seen = self._breaker.num_outages
-            self._seen_at.clear()
+            self.forget_seen()
 
     def _keep_writing(self) -> None:
         while True:

@@ -31,7 +31,7 @@ class LoadPlanner:
         end = state.cache.match(prefix, start, limit)
         if end < limit and not state.has_prefetched:
             state.has_prefetched = True
-            state.prefetch = state.cache.prefetch(prefix, start, limit, may_write=self._is_producer)
+            state.prefetch = state.cache.prefetch(prefix, end, limit, may_write=self._is_producer)
         if state.prefetch:
             return None
         return (end - start) * state.hash_block_size
