@@ -1,5 +1,6 @@
 """Sets up what the Makefile's targets run in. A finished step is skipped, and an interrupted one is run again."""
 
+import ctypes
 import fcntl
 import functools
 import hashlib
@@ -34,7 +35,7 @@ SEAWEEDFS_FOLDER = DEPS / "seaweedfs"
 LMCACHE_FOLDER = DEPS / "lmcache"
 # With what it imports on a CPU and vLLM lacks. Its full requirements would bring CUDA packages and another numpy.
 LMCACHE_PACKAGES = (
-    "lmcache==0.5.6",
+    "lmcache==0.5.7.post1",
     "aiofile",
     "aiofiles",
     "caio",
@@ -42,6 +43,8 @@ LMCACHE_PACKAGES = (
     "opentelemetry-exporter-prometheus",
     "redis",
 )
+# Mooncake's wheel needs these libraries, here with their Debian packages.
+MOONCAKE_LIBRARIES = {"libibverbs.so.1": "libibverbs1", "libnuma.so.1": "libnuma1", "libcurl.so.4": "libcurl4"}
 SGLANG = DEPS / "sglang"
 # SGLang has no CPU wheel. These are installed without their requirements, which would bring a CUDA torch.
 SGLANG_PACKAGES = """
@@ -223,8 +226,23 @@ def install_lmcache():
     pip(VENV, "install", "--no-deps", "--only-binary", ":all:", "--target", LMCACHE_FOLDER, *LMCACHE_PACKAGES)
 
 
+def name_missing_system_packages():
+    """Says what the benchmarks will skip, before their half hour begins."""
+    missing = [] if shutil.which("ip") else ["iproute2"]
+    skipped = "Mooncake, LMCache and the tiers on a network" if missing else "Mooncake"
+    for library, package in MOONCAKE_LIBRARIES.items():
+        try:
+            ctypes.CDLL(library)
+        except OSError:
+            missing.append(package)
+    if missing:
+        print(f"==> The benchmarks of {skipped} will be skipped.")
+        print(f"    To run them on Debian or Ubuntu, first run: sudo apt-get install {' '.join(missing)}", flush=True)
+
+
 def set_up_bench():
     """The benchmarks skip a peer that cannot be installed here, and say why."""
+    name_missing_system_packages()
     set_up_engine()
     set_up_tiers()
     set_up_tier_servers()

@@ -100,7 +100,18 @@ def main(arguments=()):
     options = parser.parse_args(arguments)
     if set(options.peers) - set(PEERS):
         parser.error(f"choose from {', '.join(PEERS)}")
-    report, model, no_namespace = Report("peers"), download_model(), why_no_network()
+    report = Report("peers")
+    no_namespace = why_no_network()
+    kinds = []
+    for kind in (PEERS[name] for name in options.peers or PEERS):
+        reason = kind.why_missing() or (kind.needs_namespace and no_namespace)
+        if reason:
+            report.skip(kind.name, reason)
+        else:
+            kinds.append(kind)
+    if not kinds:
+        return
+    model = download_model()
     os.environ.update(VARIABLES, HF_HUB_OFFLINE="1")
     with ExitStack() as cleanup:
         network = None if no_namespace else cleanup.enter_context(loopback_only())
@@ -108,10 +119,7 @@ def main(arguments=()):
             assert process.run(socket.if_nameindex) == socket.if_nameindex(), "Run this in a process of its own"
         comparison = Comparison(model, options)
         cleanup.enter_context(comparison.add(Ours, network))
-        for kind in (PEERS[name] for name in options.peers or PEERS):
-            if reason := kind.why_missing() or (kind.needs_namespace and no_namespace):
-                report.skip(kind.name, reason)
-                continue
+        for kind in kinds:
             try:
                 cleanup.enter_context(comparison.add(kind, network))
             except (EngineError, AssertionError, OSError) as error:
