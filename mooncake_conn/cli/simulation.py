@@ -8,9 +8,10 @@ import numpy as np
 
 from ..identity import namespace_digest
 from ..pool.directory import Directory
-from ..pool.eviction import Chain, Victims
+from ..pool.eviction import Chain
 from ..pool.lease import MAX_LEASE_BLOCKS
 from ..pool.table import Keys, Table, namespace_key
+from ..pool.victims import Victims
 from ..settings import MAX_CAPACITY_BYTES, Settings
 
 FACTS = "replay"

@@ -5,11 +5,13 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from ..errors import MissReason
 from ..identity import part_digest
 from ..pool.slots import Slots
 from ..pool.store import Store
-from ..pool.table import ROW, Table, table_bytes
+from ..pool.table import ROW, Integers, Table, table_bytes
 from .layout import GroupLayout, ModelLayout, Transfer
 from .prefetch import Prefetch, Prefetcher
 from .prefix import Prefix
@@ -70,10 +72,10 @@ class ModelCache:
         return self._prefetcher.start(prefix, start, limit, may_write=may_write)
 
     def touch(self, prefix: Prefix, end: int, prompt_end: int) -> None:
-        """Tell eviction that a request uses its first `end` blocks. The same prompt could hit up to `prompt_end`."""
+        """Tell eviction of a new request that has its first `end` blocks. Its prompt could hit up to `prompt_end`."""
         with self._store.attempt() as slots:
             if slots and prefix:
-                self._touch(slots.table, prefix, end, prompt_end)
+                prefix.admit(slots.table, min(end, len(prefix)), prompt_end - prompt_end % self.alignment)
 
     def plan_load(self, prefix: Prefix, blocks: Mapping[int, BlockIds]) -> list[Transfer]:
         """Return the transfers that fill these blocks, given by group. Return none if a block has gone."""
@@ -85,13 +87,13 @@ class ModelCache:
     def plan_save(
         self, prefix: Prefix, blocks: Mapping[int, BlockIds], start: int, end: int, prompt_end: int
     ) -> SavePlan | None:
-        """Touch the prefix, and choose those of the offered blocks that are neither stored nor on their way.
+        """Touch the new blocks, and choose those of the offered blocks that are neither stored nor on their way.
 
         The blocks, given by group, are what the request has computed from `start` to `end`.
         """
         with self._store.attempt() as slots:
             if slots:
-                self._touch(slots.table, prefix, end, prompt_end)
+                prefix.advance(slots.table, min(end, len(prefix)), prompt_end - prompt_end % self.alignment)
                 transfers = self._choose_saves(slots.table, prefix, blocks, self._longest_save(slots, start, end))
                 return self._open_save(prefix, transfers) if transfers else None
         self._stats.count_skipped(sum(map(len, blocks.values())), MissReason.ERROR)
@@ -113,14 +115,12 @@ class ModelCache:
     def close(self) -> None:
         self.is_closed = True
 
-    def _touch(self, table: Table, prefix: Prefix, end: int, prompt_end: int) -> None:
-        prefix.touch(table, min(end, len(prefix)), prompt_end - prompt_end % self.alignment)
-
     def _plan_load(self, table: Table, prefix: Prefix, blocks: Mapping[int, BlockIds]) -> list[Transfer]:
         transfers = []
         for group_index, layout in enumerate(self.groups):
             block_ids = blocks.get(layout.id, {})
-            located = _locate(table, prefix, group_index, block_ids)
+            found = _locate(table, prefix, group_index, np.fromiter(block_ids, np.int64, len(block_ids)))
+            located = dict(zip(block_ids, found.tolist(), strict=True))
             # A chain can have been written by engines of several sizes.
             for layout_index, run in itertools.groupby(block_ids, key=located.__getitem__):
                 if layout_index < 0:
@@ -135,13 +135,14 @@ class ModelCache:
         transfers = []
         for group_index, layout in enumerate(self.groups):
             block_ids = blocks.get(layout.id, {})
-            fitting = [index for index in block_ids if index < end // layout.group.stride]
-            self._stats.count_skipped(len(block_ids) - len(fitting), MissReason.FULL)
-            located = _locate(table, prefix, group_index, block_ids)
+            indices = np.fromiter(block_ids, np.int64, len(block_ids))
+            fitting = indices[indices < end // layout.group.stride]
+            self._stats.count_skipped(len(indices) - len(fitting), MissReason.FULL)
+            missing = fitting[_locate(table, prefix, group_index, fitting) < 0].tolist()
             chosen = [
                 index
-                for index, position in zip(fitting, _positions(layout, fitting), strict=True)
-                if located[index] < 0 and (prefix.namespace, layout.id, prefix.hashes[position]) not in self._saving
+                for index, position in zip(missing, _positions(layout, missing), strict=True)
+                if (prefix.namespace, layout.id, prefix.hashes[position]) not in self._saving
             ]
             if chosen:
                 positions = _positions(layout, chosen)
@@ -188,13 +189,12 @@ class ModelCache:
                 self._prefetcher.offer(namespace, transfer.hashes)
 
 
-def _locate(table: Table, prefix: Prefix, group_index: int, block_ids: BlockIds) -> dict[int, int]:
+def _locate(table: Table, prefix: Prefix, group_index: int, indices: Integers) -> Integers:
     """Return for each block the index of the layout in which the pool has it, or -1."""
-    if not block_ids:
-        return {}
-    span = range(min(block_ids), max(block_ids) + 1)
-    found = prefix.index.locate(table, prefix.keys, group_index, span)
-    return dict(zip(span, found.tolist(), strict=True))
+    if not len(indices):
+        return indices
+    span = range(indices.min(), indices.max() + 1)
+    return prefix.index.locate(table, prefix.keys, group_index, span)[indices - span.start]
 
 
 def _positions(layout: GroupLayout, indices: Sequence[int]) -> list[int]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..pool.eviction import MAX_CHAIN_BLOCKS, Chain, Priorities
-from ..pool.index import PrefixIndex
+from ..pool.index import Layout, PrefixIndex
 from ..pool.table import Keys, Table
 
 
@@ -16,7 +16,8 @@ class Prefix:
         self.hashes: list[bytes] = []
         self.num_open_saves = 0
         self._chain = Chain(model_namespace)
-        self._num_ranked = 0
+        self._touched_end = 0  # A hit of this length has the chain's tick.
+        self._passed_end = 0  # Windows have let go of all that a hit of this length does not need.
 
     def __len__(self) -> int:
         return len(self.hashes)
@@ -30,24 +31,54 @@ class Prefix:
         self.hashes += hashes[: MAX_CHAIN_BLOCKS - len(self.hashes)]
         self._chain.follow(self.hashes)
 
-    def touch(self, table: Table, end: int, prompt_end: int) -> None:
-        """Count a use, and protect what a hit of length `end` needs. So does the same prompt, up to `prompt_end`."""
+    def admit(self, table: Table, end: int, prompt_end: int) -> None:
+        """Count a request, and protect what a hit of length `end` needs, or the same prompt up to `prompt_end`."""
+        self._chain.use(table)
+        self._touched_end = 0
+        self._touch(table, end, prompt_end)
+
+    def advance(self, table: Table, end: int, prompt_end: int) -> None:
+        """Protect the blocks that a running request has gained. The others are touched only once they have aged."""
+        if not self._chain.is_ranked(table):
+            self.admit(table, end, prompt_end)
+            return
         # Chunks that are being saved together keep one rank, or a later one could evict an earlier one.
-        if len(self.hashes) > self._num_ranked or not self.num_open_saves:
-            self._chain.use(table)
-            self._num_ranked = len(self.hashes)
-        for group, layouts in zip(self.index.groups, self.index.layouts, strict=True):
-            ends = {end} if group.window is None else {end, min(end, prompt_end)}
-            for blocks in filter(None, map(group.needed, ends)):
-                for layout_index, layout in enumerate(layouts):
-                    self._refresh(table, layout, group.positions(blocks), is_own=layout_index == 0)
+        if not self.num_open_saves:
+            if self._chain.has_aged(table):
+                self._chain.renew(table)
+                self._touched_end = 0
+            self._let_go(table, end, prompt_end)
+        self._touch(table, end, prompt_end)
 
     def priorities(self, positions: Sequence[int]) -> Priorities:
-        """Return the rank that the last `touch` gave to the blocks at these positions."""
+        """Return the rank of the blocks at these positions."""
         return self._chain.priorities(positions)
 
-    def _refresh(self, table: Table, layout: Sequence[bytes], positions: slice, *, is_own: bool) -> None:
-        for namespace in layout:
-            slots = self._chain.refresh(table, namespace, positions)
-            if not is_own and slots.max() < 0:
-                return  # No block is whole in this other engine's layout.
+    def _touch(self, table: Table, end: int, prompt_end: int) -> None:
+        for group, layouts in zip(self.index.groups, self.index.layouts, strict=True):
+            ends = {end} if group.window is None else {end, min(end, prompt_end)}
+            for needed in map(group.needed, ends):
+                blocks = range(max(needed.start, self._touched_end // group.stride), needed.stop)
+                if blocks:
+                    self._refresh(table, layouts, group.positions(blocks))
+        self._touched_end = end
+
+    def _refresh(self, table: Table, layouts: Sequence[Layout], positions: slice) -> None:
+        own_layout, *other_layouts = layouts
+        self._chain.refresh_parts(table, own_layout, positions)
+        for first, *others in other_layouts:
+            # Without its first part, no block is whole in another engine's layout.
+            if self._chain.refresh(table, first, positions).max() >= 0 and others:
+                self._chain.refresh_parts(table, others, positions)
+
+    def _let_go(self, table: Table, end: int, prompt_end: int) -> None:
+        """Stop protecting the blocks that a window has passed, but for those that the same prompt would hit."""
+        for group, layouts in zip(self.index.groups, self.index.layouts, strict=True):
+            start = group.needed(self._passed_end).start
+            stop = group.needed(end).start
+            kept = group.needed(min(end, prompt_end))
+            for blocks in (range(start, min(stop, kept.start)), range(max(start, kept.stop), stop)):
+                if blocks:
+                    self._chain.let_go(table, layouts[0], group.positions(blocks))
+        # The blocks after the last touch are not in the pool yet, so the next call comes back for them.
+        self._passed_end = self._touched_end

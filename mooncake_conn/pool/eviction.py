@@ -1,16 +1,15 @@
 """Which block goes first: the least recently used, with a bonus for blocks that requests come back to.
 
-Time is a logical clock, so that a replay at full speed behaves like the real thing.
+Time is a logical clock that counts requests, so that a replay at full speed behaves like an engine.
 """
 
 import math
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from .table import Field, Integers, Keys, Table, hash_keys, namespace_key
+from .table import MIN_SLOTS, Field, Integers, Keys, Table, hash_keys, namespace_key
 
 POSITION_BITS = 20
 MAX_CHAIN_BLOCKS = 1 << POSITION_BITS
@@ -18,15 +17,13 @@ MAX_COUNT = 8
 GAP_SCALE = 256  # The mean gap is stored in fixed point.
 GAP_WINDOW = 64  # Samples that the running mean spans.
 ODDS_WINDOW = 1 << 17  # Requests for a block that the odds of a return span.
+RENEWAL_SHARE = 1 / 32  # Of the table's rows, which are evicted before a running request is stamped again.
 
 # An entry of the history: 28 bits of the key, 4 of the count, and the low 32 of the clock at the last request.
 _TAG_SHIFT = 36
 _COUNT_SHIFT = 32
 _COUNT_MASK = 15
 _CLOCK_MASK = (1 << 32) - 1
-
-Candidate = tuple[int, int]
-"""A slot to evict, and the stamp that it had when it was chosen."""
 
 
 class Priorities(NamedTuple):
@@ -43,55 +40,99 @@ class Priorities(NamedTuple):
 
 
 class Chain:
-    """One request's blocks, first block first. All parts of one position get the same stamp."""
+    """One request's blocks, first block first. All parts of one position get the same stamp.
+
+    A block that the request gains later takes the request's tick, and so goes before all earlier
+    ones. That protects the head without a touch.
+    """
 
     def __init__(self, model: bytes) -> None:
         self.keys: Keys = np.empty(0, np.uint64)
         self._model_key = namespace_key(model)
-        self._weights = np.empty(0)
+        self._bonuses: Integers = np.zeros(1, np.int64)  # In ticks. The last is that of all later blocks.
+        self._generation: int | None = None
         self._tick = 0
-        self._stamps: Integers = np.empty(0, np.int64)
+        self._num_evictions = 0  # The pool's count when the chain got its tick.
 
     def follow(self, hashes: Sequence[bytes]) -> None:
         """Add the keys of the hashes that a request has gained since the last call."""
         if len(hashes) > len(self.keys):
             self.keys = np.concatenate([self.keys, hash_keys(hashes[len(self.keys) : MAX_CHAIN_BLOCKS])])
 
-    def use(self, table: Table, *, is_request: bool = True) -> None:
-        """Advance the clock and work out new stamps.
+    def is_ranked(self, table: Table) -> bool:
+        return self._generation == table.generation
 
-        A request counts once for each block, however often it calls.
-        """
-        header = table.header
-        self._tick = header[Field.CLOCK] + 1
-        header[Field.CLOCK] = self._tick
-        num_known = len(self._weights)
-        if num_known < len(self.keys):
-            keys = self.keys[num_known:] ^ self._model_key
-            is_new_request = is_request and not num_known
-            counts = _count(table, keys, self._tick, record=is_request, sample_gap=is_new_request)
-            weights = np.concatenate([self._weights, np.log2(counts)])
+    def use(self, table: Table, *, is_request: bool = True) -> None:
+        """Advance the clock, and work out the stamps. Only the first call counts as a request for the blocks."""
+        table.header[Field.CLOCK] += 1
+        self.renew(table)
+        if not self.is_ranked(table):
+            self._generation = table.generation
+            counts = _count(table, self.keys ^ self._model_key, self._tick, is_request=is_request)
             # A block is worth no less than any after it, even if the history has lost it.
-            self._weights = np.maximum.accumulate(weights[::-1])[::-1]
-        due = self._tick + (self._weights * _bonus_ticks(table)).astype(np.int64)
-        # Subtracting the position evicts a chain's tail before its head.
-        self._stamps = (due << POSITION_BITS) - np.arange(len(due))
+            counts = np.maximum.accumulate(counts[::-1])[::-1]
+            self._bonuses = np.append(np.log2(counts) * _bonus_ticks(table), 0).astype(np.int64)
+
+    def renew(self, table: Table) -> None:
+        """Take the clock's present tick. The blocks get it when they are refreshed."""
+        self._tick = table.header[Field.CLOCK]
+        self._num_evictions = table.header[Field.EVICTIONS]
+
+    def has_aged(self, table: Table) -> bool:
+        """Return whether so much has happened in the pool that a running request should be renewed.
+
+        It waits for a fixed share of the pool, so renewals cost a few rows for each row that is
+        written or hit, however long the requests are.
+        """
+        if table.header[Field.CLOCK] == self._tick:
+            return False
+        rows = table.rows
+        if table.header[Field.EVICTIONS] - self._num_evictions > rows.count * RENEWAL_SHARE:
+            return True
+        # Hits push a request towards eviction too.
+        ticks = rows.tick[:: rows.count // MIN_SLOTS]
+        return bool(4 * np.count_nonzero(ticks > self._tick) > 3 * np.count_nonzero(ticks))
 
     def refresh(self, table: Table, namespace: bytes, positions: slice = slice(None)) -> Integers:
         """Stamp those of the blocks that are present, and return each one's slot or -1."""
+        return self.refresh_parts(table, [namespace], positions)
+
+    def refresh_parts(self, table: Table, namespaces: Sequence[bytes], positions: slice) -> Integers:
+        """Refresh the blocks in each namespace, and return the slots of one namespace after another."""
         rows = table.rows
-        slots = rows.find(self.keys[positions] ^ namespace_key(namespace))
+        slots = rows.find(self._part_keys(namespaces, positions))
+        stamps = np.tile(self.stamps(np.arange(*positions.indices(len(self.keys)))), len(namespaces))
         present = slots >= 0
         found = slots[present]
-        rows.stamp[found] = np.maximum(rows.stamp[found], self._stamps[positions][present])
-        rows.tick[found] = self._tick
+        rows.stamp[found] = np.maximum(rows.stamp[found], stamps[present])
+        # A later request may have used the block while this one ran.
+        rows.tick[found] = np.maximum(rows.tick[found], self._tick)
         return slots
 
-    def priorities(self, positions: slice | Sequence[int] = slice(None)) -> Priorities:
-        return Priorities(self._tick, self._stamps[positions].tolist())
+    def let_go(self, table: Table, namespaces: Sequence[bytes], positions: slice) -> None:
+        """Age by one tick the blocks that a window has passed, so that the request's later ones can replace them."""
+        rows = table.rows
+        slots = rows.find(self._part_keys(namespaces, positions))
+        slots = slots[slots >= 0]
+        slots = slots[rows.tick[slots] == self._tick]
+        rows.tick[slots] = max(self._tick - 1, 0)
+        rows.stamp[slots] -= 1 << POSITION_BITS
+
+    def stamps(self, positions: Integers) -> Integers:
+        due = self._tick + self._bonuses.take(positions, mode="clip")
+        # Subtracting the position evicts a chain's tail before its head.
+        return (due << POSITION_BITS) - positions
+
+    def priorities(self, positions: Sequence[int] | None = None) -> Priorities:
+        chosen = np.arange(len(self.keys)) if positions is None else np.array(positions, np.int64)
+        return Priorities(self._tick, self.stamps(chosen).tolist())
+
+    def _part_keys(self, namespaces: Sequence[bytes], positions: slice) -> Keys:
+        namespace_keys = np.array([namespace_key(namespace) for namespace in namespaces])
+        return (namespace_keys[:, None] ^ self.keys[positions]).ravel()
 
 
-def _count(table: Table, keys: Keys, tick: int, *, record: bool, sample_gap: bool) -> Integers:
+def _count(table: Table, keys: Keys, tick: int, *, is_request: bool) -> Integers:
     """Return how many requests have had each block, this one included.
 
     The history outlives eviction.
@@ -113,12 +154,12 @@ def _count(table: Table, keys: Keys, tick: int, *, record: bool, sample_gap: boo
     known = matches[chosen]
     stored_counts = (entries[chosen] >> _COUNT_SHIFT) & _COUNT_MASK
     seen = np.where(known, stored_counts.astype(np.int64), 0)
-    counts: Integers = np.clip(seen + record, 1, MAX_COUNT)
-    if record:
+    counts: Integers = np.clip(seen + is_request, 1, MAX_COUNT)
+    if is_request:
         count_bits = counts.astype(np.uint64) << _COUNT_SHIFT
         rows.history[buckets, ways] = (tags << _TAG_SHIFT) | count_bits | (tick & _CLOCK_MASK)
         _tally(table, counts)
-    if sample_gap and known.any():
+    if is_request and known.any():
         last = int(np.flatnonzero(known)[-1])
         # Only a conversation's next turn tells the gap. A shared system prompt comes back much sooner.
         if last >= 1 and 2 * (last + 1) >= len(keys):
@@ -153,47 +194,3 @@ def _sample_gap(table: Table, gap: int) -> None:
     # A huge gap is a negative one that wrapped: another process recorded a later tick than ours.
     if gap < 1 << 31:
         table.header[Field.GAP] += (gap * GAP_SCALE - table.header[Field.GAP]) // GAP_WINDOW
-
-
-class Victims:
-    """This process's queue of slots to evict.
-
-    It is refilled in batches, since a refill reads the whole table.
-    """
-
-    def __init__(self, table: Table) -> None:
-        self._table = table
-        self._queue: deque[Candidate] = deque()
-
-    def put_first(self, free_slot: int) -> None:
-        self._queue.appendleft((free_slot, 0))
-
-    def candidates(self, tick: int) -> Iterator[Candidate]:
-        """Yield slots with the stamp that each was chosen for, lowest first, and no such pair twice."""
-        offered: set[Candidate] = set()
-        while True:
-            try:
-                candidate = self._queue.popleft()
-            except IndexError:
-                batch = [pair for pair in self._lowest(tick, len(offered)) if pair not in offered]
-                if not batch:
-                    return
-                self._queue = deque(batch)
-            else:
-                offered.add(candidate)
-                yield candidate
-
-    def _lowest(self, tick: int, num_extra: int) -> list[Candidate]:
-        table = self._table
-        table.check_rows()
-        rows = table.rows
-        ticks = rows.tick.copy()
-        # A process that was stopped while it advanced the clock may have set it back.
-        table.header[Field.CLOCK] = max(table.header[Field.CLOCK], int(ticks.max()))
-        holds_record = (rows.is_record != 0) & (rows.key != 0)
-        slots = np.flatnonzero((rows.size > 0) & (ticks < tick) & ~holds_record)
-        stamps = rows.stamp[slots]
-        count = max(len(slots) // 64, 8) + num_extra
-        lowest = np.argpartition(stamps, count)[:count] if count < len(slots) else np.arange(len(slots))
-        lowest = lowest[np.argsort(stamps[lowest], kind="stable")]
-        return list(zip(slots[lowest].tolist(), stamps[lowest].tolist(), strict=True))

@@ -7,10 +7,10 @@ import numpy as np
 from ..errors import PoolError
 from ..settings import format_size
 from .directory import TABLE_NAME, Directory
-from .eviction import Victims
 from .records import drop_unneeded_records
 from .slots import Slots
 from .table import ATTACH_TIMEOUT_SECONDS, MAX_TICK, DamagedTableError, Field, Table, table_bytes
+from .victims import Victims
 
 
 def resize(slots: Slots, capacity: int) -> None:

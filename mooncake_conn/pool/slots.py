@@ -24,11 +24,11 @@ from .directory import (
     block_name,
     slot_name,
 )
-from .eviction import Candidate, Victims
 from .mapping import drop_kept_mappings
 from .memory import tightest_limit
 from .table import LOCK_TIMEOUT_SECONDS, MAX_SLOTS, ROW, BusyError, Field, Keys, Table, table_bytes
 from .threads import for_each, num_threads_for
+from .victims import Candidate, Victims
 
 LOCK_RETRY_SECONDS = 1.0
 MAX_RECORD_RESERVE_BYTES = 256 << 10

@@ -3,7 +3,18 @@
 import subprocess
 import sys
 
-BENCHMARKS = ("pool", "mooncake_store", "engine", "peers", "chat", "eviction", "tiers", "tier_scale", "cuda")
+BENCHMARKS = (
+    "pool",
+    "mooncake_store",
+    "engine",
+    "peers",
+    "chat",
+    "eviction",
+    "scheduler",
+    "tiers",
+    "tier_scale",
+    "cuda",
+)
 
 names = sys.argv[1:] or BENCHMARKS
 if unknown := set(names) - set(BENCHMARKS):
