@@ -92,7 +92,8 @@ def scheduler_block_size(cache_config: Any) -> int:
 
 def num_replayed_tokens(cache_config: Any) -> int:
     """Return how many of a hit's last tokens vLLM computes again, to rebuild a window that it does not cache."""
-    return int(max(_view_of(group).traits.prefix_replay_tokens for group in cache_config.kv_cache_groups))
+    views = map(_view_of, cache_config.kv_cache_groups)
+    return int(max((view.traits.prefix_replay_tokens for view in views), default=0))
 
 
 def _view_of(group: Any) -> _GroupView:
