@@ -32,7 +32,7 @@ class CacheClient:
     def __init__(self, settings: Settings, *, is_leader: bool = True) -> None:
         self.settings = settings
         self.model_cache: ModelCache | None = None  # None unless the engine shares.
-        self._store = Store(settings)
+        self._store = Store(settings, is_worker=not is_leader)
         self.stats = Stats(self._store)
         self._registration = Registration(self._store)
         self._prefetcher = Prefetcher(settings, self.stats.counters, is_enabled=is_leader)

@@ -18,7 +18,7 @@ _ENGINE_COUNTERS = {
     "hit_tokens": "Tokens that came from the pool instead of being computed.",
     "load_bytes": "Bytes read from the pool, by all ranks.",
     "load_seconds": "Time spent on loads, by each one's slowest rank.",
-    "saved_blocks": "Blocks stored in the pool.",
+    "saved_blocks": "Blocks that this engine was the first to store in the pool.",
     "save_bytes": "Bytes written to the pool, by all ranks.",
     "save_seconds": "Time spent on saves, by each one's slowest rank.",
     "failed_loads": "Loads that ended early. Their requests recomputed the rest.",
@@ -88,7 +88,7 @@ class Stats:
     def count_save(self, outcome: Outcome, num_planned_blocks: int) -> None:
         """Count a save, with its outcome over all ranks."""
         self._count_copy("save", outcome)
-        self.counters.add("saved_blocks", outcome.num_blocks)
+        self.counters.add("saved_blocks", min(outcome.num_stored, outcome.num_blocks))
         if outcome.reason:
             self.count_skipped(num_planned_blocks - outcome.num_blocks, outcome.reason)
 

@@ -55,11 +55,13 @@ class Outcome:
     num_bytes: int = 0  # Really copied.
     reason: MissReason | None = None  # Why the next block failed.
     seconds: float = 0
+    num_stored: int = 0  # The blocks that a write published. The other present ones were another writer's.
 
     def add(self, later: "Outcome") -> None:
         """Count the outcome for the blocks that come next. The first failure is the one that is kept."""
         self.num_blocks += later.num_blocks
         self.num_bytes += later.num_bytes
+        self.num_stored += later.num_stored
         self.reason = self.reason or later.reason
 
 
@@ -253,7 +255,8 @@ class WriteLease(_Lease):
             self.outcome.num_blocks = index
             if not self._is_sealed:
                 self._seal(index, checksums[index] if checksums else None)
-            self._slots.publish(claim, self._names[index], self._keys[index : index + 1], stamps[index], tick)
+            key = self._keys[index : index + 1]
+            self.outcome.num_stored += self._slots.publish(claim, self._names[index], key, stamps[index], tick)
             claim.file.close()
             self.outcome.num_bytes += self.batch.sizes[index]
         self.outcome.num_blocks = self._num_with_room

@@ -46,9 +46,10 @@ class _Mapping:
         self._unmap(*self._extent)
 
 
-def map_file(file: File, num_bytes: int, *, writable: bool = True) -> Bytes:
+def map_file(file: File, num_bytes: int, *, writable: bool = True, populate: bool = True) -> Bytes:
     protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
-    address = _libc.mmap(None, num_bytes, protection, mmap.MAP_SHARED | mmap.MAP_POPULATE, file.fd, 0)
+    flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if populate else 0)
+    address = _libc.mmap(None, num_bytes, protection, flags, file.fd, 0)
     if address == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return np.asarray(_Mapping(address, num_bytes, writable=writable))

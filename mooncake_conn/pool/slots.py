@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from ..errors import FaultLog
 from ..settings import format_size
+from . import doubling
 from .directory import (
     BLOCK_NAME,
     DRAFT_NAME,
@@ -26,7 +27,7 @@ from .directory import (
 )
 from .mapping import drop_kept_mappings
 from .memory import tightest_limit
-from .table import LOCK_TIMEOUT_SECONDS, MAX_SLOTS, ROW, BusyError, Field, Keys, Table, table_bytes
+from .table import LOCK_TIMEOUT_SECONDS, ROW, BusyError, Field, Keys, Table, table_bytes
 from .threads import for_each, num_threads_for
 from .victims import Candidate, Victims
 
@@ -142,13 +143,14 @@ class Slots:
         self.directory.unlink(self.name_of(claim.slot))
         claim.file.close()
 
-    def publish(self, claim: Claim, name: str, key: Keys, stamp: int, tick: int) -> None:
+    def publish(self, claim: Claim, name: str, key: Keys, stamp: int, tick: int) -> bool:
         """Link a written slot under its block's name.
 
-        If another process was first, the slot stays free.
+        If another process was first, return False, and the slot stays free.
         """
+        is_first = self._link(claim, name, key)
         rows = self.table.rows
-        if self._link(claim, name, key):
+        if is_first:
             rows.stamp[claim.slot] = stamp
             rows.tick[claim.slot] = tick
             rows.publish(claim.slot, key.item())
@@ -156,6 +158,7 @@ class Slots:
             # Reuse this slot first; otherwise each lost race evicts one more block.
             rows.unindex(claim.slot)
             self._victims.put_first(claim.slot)
+        return is_first
 
     def unindex(self, key: Keys) -> bool:
         """Clear every row that lists a key, and return whether there was one."""
@@ -306,6 +309,7 @@ class Slots:
         table = self.table
         limit = tightest_limit(self.directory.path)
         slots: list[int] = []
+        must_double = False
         with self._surviving_a_stuck_lock() as timeout, table.locked(timeout) as file:
             allowed_bytes = min(budget, table.used_bytes + limit.room_bytes)
             for size in sizes:
@@ -316,12 +320,17 @@ class Slots:
                     break
                 slot = table.charge(size)
                 can_double = table.used_bytes + size + doubling_bytes <= allowed_bytes
-                if slot is None and can_double and table.rows.count < MAX_SLOTS:
+                if slot is None and can_double and table.rows.count <= doubling.SLICE_ROWS:
                     table.double(file)
                     slot = table.charge(size)
                 if slot is None:
                     break
                 slots.append(slot)
+            must_double = doubling.is_due(table, slots, sizes[-1], allowed_bytes)
+        if must_double:
+            with self._surviving_a_stuck_lock() as timeout:
+                if doubling.double_in_slices(table, timeout) and len(slots) < len(sizes):
+                    slots += self._charge(sizes[len(slots) :], budget)
         return slots
 
     def _allocate(self, claim: Claim, size: int) -> bool:

@@ -27,6 +27,7 @@ from .table import (
     ATTACH_TIMEOUT_SECONDS,
     LOCK_TIMEOUT_SECONDS,
     DamagedTableError,
+    Field,
     Keys,
     Table,
 )
@@ -53,11 +54,13 @@ class Store:
     _rejoin_after: float
     _watch_ends: threading.Event | None
 
-    def __init__(self, settings: Settings, *, create: bool = True) -> None:
+    def __init__(self, settings: Settings, *, create: bool = True, is_worker: bool = False) -> None:
+        """A worker attaches during a request, so it leaves what reads the whole pool to its engine's leader."""
         self.settings = settings
         self.directory = Directory(settings)
         self.faults = FaultLog()
         self._create = create
+        self._is_worker = is_worker
         self._slots: Slots | None = None
         self._capacity: int | None = None  # The last one seen, for rebuilding a deleted pool.
         self._generation: int | None = None
@@ -164,13 +167,16 @@ class Store:
         # Only the first try may wait long, since later ones can happen during a request.
         has_tried_before = self._capacity or self._retry_after
         timeout = LOCK_TIMEOUT_SECONDS if has_tried_before else ATTACH_TIMEOUT_SECONDS
-        table = Table.open(self.directory, capacity, timeout, self._warn_of_wipe)
+        is_quick = self._is_worker and self._generation is None
+        table = Table.open(self.directory, capacity, timeout, self._warn_of_wipe, checks_rows=not is_quick)
         if self._generation not in (None, table.generation):
             self._warn_of_wipe()
         self._generation = table.generation
         slots = Slots(self.directory, table, self.faults)
-        if self._create:
-            slots.sweep()  # Every time, since whoever made this table may have died before sweeping.
+        # Whoever made this table may have died before sweeping. Only a process that has swept writes a record.
+        is_swept = table.header[Field.RECORD_CHANGES] > 0
+        if self._create and not (is_quick and is_swept):
+            slots.sweep()
         if self._capacity is None and asked:
             self._warn_of_surprises(table, asked)
         self._capacity = table.capacity

@@ -28,6 +28,7 @@ Integers = NDArray[np.int64]
 
 MAGIC = b"MCKVPOOL"
 HEADER_BYTES = 4096
+NUM_WAYS = 8  # The entries in a bucket.
 MIN_SLOTS = 64
 MAX_SLOTS = 1 << 22
 MAX_TICK = 1 << 41
@@ -47,7 +48,7 @@ ROW = np.dtype(
         ("namespace", "V16"),
         ("hash", "V32"),
         # These two are buckets of hash tables, and have nothing to do with this row's slot.
-        ("index", "<u4", 8),
+        ("index", "<u4", NUM_WAYS),
         ("history", "<u8", 8),
     ]
 )
@@ -121,27 +122,42 @@ class Rows:
 
     def find(self, keys: Keys) -> Integers:
         """Return the slot that each key is published in, or -1."""
-        entries = self.index[self.buckets(keys)].astype(np.int64)
-        # An entry is a slot plus one. The mask keeps an empty or damaged entry inside the table.
-        slots = (entries - 1) & (self.count - 1)
-        found = np.full(len(keys), -1)
-        key_indices, ways = np.nonzero(self.key[slots] == keys[:, None])
-        found[key_indices] = slots[key_indices, ways]
+        buckets = self.buckets(keys)
+        entries = self.index[buckets]
+        found = self._find_among(entries, keys)
+        # Only a bucket that has used its last entry can have overflowed.
+        if entries[:, -1].any():
+            again = np.flatnonzero((entries[:, -1] != 0) & (found < 0))
+            found[again] = self._find_among(self.index[buckets[again] ^ 1], keys[again])
         return found
 
     def publish(self, slot: int, key: int) -> None:
-        """Add a slot to the index.
-
-        Entries are never removed. One is free if its row is empty, or has a key of another bucket.
-        """
-        mask = self.count - 1
-        bucket = self.index[key & mask]
-        for way, entry in enumerate(bucket.tolist()):  # noqa: B007 - a full bucket loses its last entry
-            other = self.key.item(entry - 1) if 0 < entry <= self.count else 0
-            if not other or (other ^ key) & mask:
-                break
-        bucket[way] = slot + 1
+        self.add_to_index(slot, key)
         self.key[slot] = key
+
+    def add_to_index(self, slot: int, key: int) -> None:
+        """Give a slot an entry in its key's bucket or, if that is full, in the other bucket of their pair.
+
+        Entries are never removed. One is free if its row is empty, or has a key of another pair of buckets.
+        """
+        bucket = key & (self.count - 1)
+        pair_mask = self.count - 2
+        # A bucket's own keys fill it from the front, so an overflow is safest at the back.
+        for number, ways in ((bucket, range(NUM_WAYS)), (bucket ^ 1, reversed(range(NUM_WAYS)))):
+            entries = self.index[number].tolist()
+            for way in ways:
+                entry = entries[way]
+                other = self.key.item(entry - 1) if 0 < entry <= self.count else 0
+                if not other or (other ^ key) & pair_mask:
+                    self.index[number, way] = slot + 1
+                    return
+        self.index[bucket, -1] = slot + 1  # The block that had this entry misses, and is stored again.
+
+    def copy_buckets(self, start: int, stop: int) -> None:
+        """Copy some buckets of a doubled table to its new half. An entry in the wrong half counts as free."""
+        half = self.count // 2
+        self.index[half + start : half + stop] = self.index[start:stop]
+        self.history[half + start : half + stop] = self.history[start:stop]
 
     def unindex(self, slot: int) -> None:
         """Clear a slot's row, so that no lookup finds it and it is evicted first."""
@@ -173,10 +189,18 @@ class Rows:
             and self.is_record.max() <= 1
         )
 
+    def _find_among(self, entries: NDArray[np.uint32], keys: Keys) -> Integers:
+        # An entry is a slot plus one. The mask keeps an empty or damaged entry inside the table.
+        slots = (entries.astype(np.int64) - 1) & (self.count - 1)
+        found = np.full(len(keys), -1)
+        key_indices, ways = np.nonzero(self.key[slots] == keys[:, None])
+        found[key_indices] = slots[key_indices, ways]
+        return found
+
 
 class Table:
-    def __init__(self, directory: Directory, file: File) -> None:
-        """Map an existing table."""
+    def __init__(self, directory: Directory, file: File, *, checks_rows: bool = True) -> None:
+        """Map an existing table. Only checking its rows takes longer for a larger one."""
         self._directory = directory
         self._inode = file.status.st_ino
         self._preamble = os.pread(file.fd, _PREAMBLE.size, 0).ljust(_PREAMBLE.size, b"\0")
@@ -192,7 +216,7 @@ class Table:
         self._start = map_file(file, HEADER_BYTES).data
         self.header = self._start.cast("q")
         self._rows = self._map_rows(file)
-        if not self._has_plausible_header() or not self._rows.are_plausible():
+        if not self._has_plausible_header() or (checks_rows and not self._rows.are_plausible()):
             raise self._damage()
 
     @classmethod
@@ -202,12 +226,14 @@ class Table:
         capacity: int | None,
         timeout: float = ATTACH_TIMEOUT_SECONDS,
         on_damage: Callable[[], None] = lambda: None,
+        *,
+        checks_rows: bool = True,
     ) -> "Table":
         """Return the table. Given a capacity, replace a missing or damaged one."""
         for _ in range(8):
             with directory.open(TABLE_NAME, create=capacity is not None) as file:
                 with contextlib.suppress(DamagedTableError):
-                    return cls(directory, file)
+                    return cls(directory, file, checks_rows=checks_rows)
                 if not file.try_lock(exclusive=True, timeout=timeout):
                     raise BusyError(directory.path_of(TABLE_NAME))
                 if not directory.is_named(TABLE_NAME, file):
@@ -284,6 +310,10 @@ class Table:
                 os.ftruncate(file.fd, table_bytes(self.rows.count))
             self.header[Field.DIRTY] = 1
             yield file
+            # The slices of an unfinished doubling are not charged, so they give way to what is.
+            is_too_long = file.status.st_size > table_bytes(self.header[Field.NUM_ROWS])
+            if is_too_long and file.status.st_size + self.header[Field.CHARGED] > self.capacity:
+                os.ftruncate(file.fd, table_bytes(self.rows.count))
             self.header[Field.DIRTY] = 0
 
     def recount(self) -> None:
@@ -316,16 +346,11 @@ class Table:
         rows.size[slot] = 0
 
     def double(self, file: File) -> None:
-        """Double the rows.
-
-        Each bucket is copied to the new half. An entry that ends up in the wrong bucket counts as
-        free.
-        """
+        """Double the rows at once. `doubling.py` has the way for a large table."""
         count = self.rows.count
         file.allocate(table_bytes(2 * count))
         rows = Rows(map_file(file, table_bytes(2 * count)))
-        rows.index[count:] = rows.index[:count]
-        rows.history[count:] = rows.history[:count]
+        rows.copy_buckets(0, count)
         self.header[Field.NUM_ROWS] = 2 * count
         self._rows = rows
 
@@ -343,7 +368,7 @@ class Table:
         is_plausible = MIN_SLOTS <= count <= MAX_SLOTS and count.bit_count() == 1
         if not is_plausible or not file.is_allocated(table_bytes(count)):
             raise self._damage()
-        return Rows(map_file(file, table_bytes(count)))
+        return Rows(map_file(file, table_bytes(count), populate=False))
 
     def _has_plausible_header(self) -> bool:
         header = self.header

@@ -48,4 +48,5 @@ def combine_ranks(outcomes: Sequence[Outcome]) -> Outcome:
         num_bytes=sum(outcome.num_bytes for outcome in outcomes),
         reason=first_failure.reason,
         seconds=max(outcome.seconds for outcome in outcomes),
+        num_stored=max(outcome.num_stored for outcome in outcomes),  # Some ranks have nothing to store.
     )

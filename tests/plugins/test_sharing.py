@@ -176,3 +176,20 @@ def test_a_long_running_engine_keeps_no_more_memory_at_ten_times_the_load(make_e
     finally:
         tracemalloc.stop()
     assert tenfold < usual + 12_000
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_a_block_that_lost_the_race_to_another_engine_does_not_count_as_saved(make_engine, either_copier, tp):
+    slow, fast = make_engine(tp=tp), make_engine(tp=tp)
+    executor = slow.core.model_executor
+    execute = executor.execute_model
+
+    def after_the_other_engine(*args, **kwargs):
+        executor.execute_model = execute
+        serve(fast, prompt(40))
+        return execute(*args, **kwargs)
+
+    executor.execute_model = after_the_other_engine  # By then its scheduler has planned to save all four blocks.
+    serve(slow, prompt(70))
+    assert (counts(fast)["saved_blocks"], counts(slow)["saved_blocks"]) == (2, 2)
+    assert hit(fast, prompt(70)) == 64

@@ -194,9 +194,10 @@ def test_a_long_write_ends_when_the_pool_is_replaced(open_pool, monkeypatch):
 
     def publish_and_replace(*args):
         monkeypatch.setattr(Slots, "publish", publish)
-        publish(*args)
+        is_first = publish(*args)
         delete_everything(pool)
         open_pool(support.room_for(5))
+        return is_first
 
     monkeypatch.setattr(Slots, "publish", publish_and_replace)
     assert put(pool, HASHES) == 1
