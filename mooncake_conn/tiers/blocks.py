@@ -40,7 +40,6 @@ class Payload(NamedTuple):
     name: Name
     num_bytes: int
     data: Bytes | None = None  # Already verified. None if it is still in the tier, for `load_payload_into` to read.
-    checksum: int = 0  # Of `data`.
 
 
 class UnreadableError(Exception):
@@ -57,7 +56,7 @@ def unpack(name: Name, stored: Buffer) -> Payload | None:
     checksum, _ = _TRAILER.unpack_from(whole.data, len(whole) - _TRAILER.size)
     if key != _key_of(name) or num_bytes != len(data) or checksum != _checksum(name, data):
         return None
-    return Payload(name, num_bytes, data, checksum)
+    return Payload(name, num_bytes, data)
 
 
 def load_header(tier: Tier, name: Name) -> Payload:

@@ -263,10 +263,11 @@ class Fetch:
         if payloads is None:
             return Ending.TIER_FAILED
         payloads_by_name = {payload.name: payload for payload in payloads}
-        arrived: dict[bytes, list[Part]] = defaultdict(list)
+        arrived: dict[tuple[bytes, int], list[Part]] = defaultdict(list)  # By namespace and size.
         for part in load.parts:
-            if part.name in payloads_by_name:
-                arrived[part.name.namespace].append(part)
+            payload = payloads_by_name.get(part.name)
+            if payload:
+                arrived[part.name.namespace, payload.num_bytes].append(part)
 
         has_room = True
         for parts in arrived.values():

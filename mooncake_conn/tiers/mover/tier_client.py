@@ -1,18 +1,16 @@
 """One tier as the mover's process uses it: lookups, loads, and the copy into the pool."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
-
-import numpy as np
 
 from ...counters import Counters
 from ...errors import MissReason
 from ...pool import transfer
+from ...pool.buffers import Pieces
 from ...pool.eviction import Priorities
-from ...pool.lease import BlockBatch, Outcome
-from ...pool.mapping import Bytes
+from ...pool.lease import BlockBatch, Outcome, WriteLease
 from ...pool.store import Store
 from ...pool.threads import for_each
 from .. import blocks
@@ -79,45 +77,43 @@ class TierClient(CircuitBreaker):
         return self._load_threads.submit(self.copy_to_pool, payloads, priorities)
 
     def copy_to_pool(self, payloads: Sequence[Payload], priorities: Priorities) -> Copied:
-        """Store payloads of one namespace, in order, up to the first that finds no room."""
+        """Store payloads of one namespace and size, in order, up to the first that finds no room."""
         batch = BlockBatch(
             namespace=payloads[0].name.namespace,
             hashes=[payload.name.block_hash for payload in payloads],
             sizes=[payload.num_bytes for payload in payloads],
         )
         outcome = Outcome()
-        num_new = 0
         is_unreadable = False
         try:
             with transfer.writing(self._store, batch, priorities, outcome) as leases:
                 for span, lease in leases:
-                    slots = lease.payloads()
-                    checksums = self._fill_slots(payloads[span], slots)
-                    lease.commit(checksums)
-                    num_new += len(slots)
+                    if payloads[0].data is None:
+                        lease.commit(self._load_into_slots(payloads[span], lease))
+                    else:
+                        lease.copy_from([Pieces(payload.data, writable=False) for payload in payloads[span]])
+                        lease.commit()
         except UnreadableError:
             is_unreadable = True
         self.write_queue.note_seen(payload.name for payload in payloads)
+        num_new = outcome.num_bytes // max(payloads[0].num_bytes, 1)
         self.count(fetched_blocks=num_new, fetched_bytes=outcome.num_bytes)
         if outcome.reason == MissReason.FULL:
             self.warn("room", "had more of a prompt than the pool had room for. If this repeats, resize the pool.")
         return Copied(outcome.num_blocks, num_new, is_unreadable)
 
-    def _fill_slots(self, payloads: Sequence[Payload], slots: Mapping[int, Bytes]) -> list[int]:
-        """Write each slot's payload to it, and return the checksums. `slots` is keyed by the index in `payloads`."""
-        checksums = [payload.checksum for payload in payloads]
+    def _load_into_slots(self, payloads: Sequence[Payload], lease: WriteLease) -> list[int]:
+        """Read the lease's blocks from the tier into their slots, and return the checksum of each."""
+        slots = lease.payloads()
         indices = list(slots)
+        checksums = [0] * len(payloads)  # The pool already has those without a slot.
 
-        def fill_one(offset: int) -> None:
+        def load_one(offset: int) -> None:
             index = indices[offset]
-            payload = payloads[index]
-            if payload.data is not None:
-                np.copyto(slots[index], payload.data)
-                return
             with self.watchdog.due_in(self.tier.url.timeout):
-                checksums[index] = blocks.load_payload_into(self.tier, payload.name, slots[index])
+                checksums[index] = blocks.load_payload_into(self.tier, payloads[index].name, slots[index])
 
-        for_each(fill_one, len(indices), sum(map(len, slots.values())))
+        for_each(load_one, len(indices), sum(map(len, slots.values())))
         return checksums
 
     def _load(self, names: Sequence[Name]) -> Sequence[Payload] | None:
