@@ -244,6 +244,7 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "directory": _parse_directory,
     "group": _parse_group,
     "verify": _parse_boolean,
+    "wait_for_prefill": _parse_boolean,
     "on_unreproducible": _parse_policy,
     "model_id": _parse_text,
     "tiers": _parse_tiers,
@@ -262,6 +263,7 @@ class Settings:
     model_id: str | None = None
     tiers: tuple[TierUrl, ...] = ()
     listen: Address | None = None
+    wait_for_prefill: bool = True
 
     @classmethod
     def parse(cls, given: Mapping[str, object]) -> "Settings":

@@ -46,6 +46,8 @@ LMCACHE_PACKAGES = (
 # Mooncake's wheel needs these libraries, here with their Debian packages.
 MOONCAKE_LIBRARIES = {"libibverbs.so.1": "libibverbs1", "libnuma.so.1": "libnuma1", "libcurl.so.4": "libcurl4"}
 SGLANG = DEPS / "sglang"
+ROUTER_FOLDER = DEPS / "router"
+ROUTER_PACKAGE = "vllm-router==0.1.17"  # vLLM brings all that it requires.
 # SGLang has no CPU wheel. These are installed without their requirements, which would bring a CUDA torch.
 SGLANG_PACKAGES = """
     sglang==1.0.1 apache-tvm-ffi==0.1.11 compressed-tensors==0.18.0 openai-harmony==0.0.4 sentencepiece==0.2.1
@@ -211,12 +213,21 @@ def set_up_sglang():
     step(SGLANG / "installed.done", inputs, "Installing SGLang in .deps/sglang (a few minutes, once)", install_sglang)
 
 
+def set_up_router():
+    def install():
+        shutil.rmtree(ROUTER_FOLDER, ignore_errors=True)
+        pip(VENV, "install", "--no-deps", "--only-binary", ":all:", "--target", ROUTER_FOLDER, ROUTER_PACKAGE)
+
+    step(ROUTER_FOLDER / "installed.done", ROUTER_PACKAGE, "Installing vllm-router in .deps/router", install)
+
+
 def set_up_tests():
     # What goes to .deps arrives while .venv is being filled.
     with ThreadPoolExecutor() as threads:
         downloads = [threads.submit(each) for each in (set_up_other_releases, set_up_tier_servers, set_up_sglang)]
         set_up_engine()
         set_up_tiers()
+        set_up_router()
         for download in downloads:
             download.result()
 

@@ -12,8 +12,10 @@ from ..pool.segment import FORMAT_VERSION
 from .cache import CacheClient
 from .layout import GroupLayout, Transfer, part_namespace
 from .model_cache import BlockIds, ModelCache, SavePlan
+from .pace import Pace
 from .prefetch import Prefetch
 from .prefix import Prefix
+from .prefix_claim import PrefixClaim
 from .registry import EngineInfo
 from .stats import COUNTERS, GAUGES, Stats, counter_keys, label_name
 from .watcher import BlockWatcher
@@ -33,8 +35,10 @@ __all__ = [
     "GroupLayout",
     "ModelCache",
     "Outcome",
+    "Pace",
     "Prefetch",
     "Prefix",
+    "PrefixClaim",
     "Priorities",
     "SavePlan",
     "Stats",

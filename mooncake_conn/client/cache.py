@@ -108,6 +108,7 @@ class CacheClient:
             return  # A forked child must not end its parent's mover.
         if self.model_cache:
             self.model_cache.offer_unfinished_saves()
+            self.model_cache.close()
         self._prefetcher.close()
         self._store.close()
 

@@ -9,12 +9,15 @@ import numpy as np
 
 from ..errors import MissReason
 from ..identity import part_digest
+from ..pool.claims import ClaimBoard
 from ..pool.slots import Slots
 from ..pool.store import Store
 from ..pool.table import ROW, Integers, Table, table_bytes
 from .layout import GroupLayout, ModelLayout, Transfer
+from .pace import Pace
 from .prefetch import Prefetch, Prefetcher
 from .prefix import Prefix
+from .prefix_claim import PrefixClaim
 from .stats import Stats
 from .watcher import BlockWatcher
 
@@ -28,6 +31,7 @@ class SavePlan:
 
     prefix: Prefix
     transfers: list[Transfer]
+    start: int  # Where in the prefix its blocks begin.
 
 
 class ModelCache:
@@ -44,6 +48,7 @@ class ModelCache:
         self._prefetcher = prefetcher
         self._stats = stats
         self._layout = layout
+        self._claims = ClaimBoard(store)
         self._open_saves: set[SavePlan] = set()
         self._saving: set[tuple[bytes, int, bytes]] = set()  # Requests in one batch often share a prefix.
 
@@ -51,6 +56,10 @@ class ModelCache:
         """Return an empty chain. A `variant` has the facts of something that changes KV, such as an adapter."""
         namespace = self.namespace if variant is None else part_digest(self.namespace, variant)
         return Prefix(self.namespace, namespace, self._layout.index(namespace))
+
+    def new_claim(self, prefix: Prefix, pace: Pace) -> PrefixClaim:
+        """Return a request's means to wait for another engine that computes its prefix, and to be waited for."""
+        return PrefixClaim(self, self._claims, self._stats, prefix, pace)
 
     def new_watcher(self) -> BlockWatcher:
         return BlockWatcher(self._store, self._layout)
@@ -95,7 +104,7 @@ class ModelCache:
             if slots:
                 prefix.advance(slots.table, min(end, len(prefix)), prompt_end - prompt_end % self.alignment)
                 transfers = self._choose_saves(slots.table, prefix, blocks, self._longest_save(slots, start, end))
-                return self._open_save(prefix, transfers) if transfers else None
+                return self._open_save(SavePlan(prefix, transfers, start)) if transfers else None
         self._stats.count_skipped(sum(map(len, blocks.values())), MissReason.ERROR)
         return None
 
@@ -107,6 +116,9 @@ class ModelCache:
         if has_stored and not self.is_closed:
             self._offer(plan)
 
+    def open_save_starts(self, prefix: Prefix) -> list[int]:
+        return [plan.start for plan in self._open_saves if plan.prefix is prefix]
+
     def offer_unfinished_saves(self) -> None:
         """A script's last saves may be in the pool, with no step left that would report them."""
         for plan in self._open_saves:
@@ -114,6 +126,7 @@ class ModelCache:
 
     def close(self) -> None:
         self.is_closed = True
+        self._claims.close()
 
     def _plan_load(self, table: Table, prefix: Prefix, blocks: Mapping[int, BlockIds]) -> list[Transfer]:
         transfers = []
@@ -151,11 +164,10 @@ class ModelCache:
                 transfers.append(Transfer(layout.id, layout.num_shards, hashes, ids, prefix.priorities(positions)))
         return transfers
 
-    def _open_save(self, prefix: Prefix, transfers: list[Transfer]) -> SavePlan:
-        plan = SavePlan(prefix, transfers)
+    def _open_save(self, plan: SavePlan) -> SavePlan:
         self._open_saves.add(plan)
         self._saving.update(_saving_keys(plan))
-        prefix.num_open_saves += 1
+        plan.prefix.num_open_saves += 1
         return plan
 
     def _longest_save(self, slots: Slots, start: int, end: int) -> int:

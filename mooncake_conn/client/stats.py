@@ -1,5 +1,6 @@
 """The counters and gauges of an engine. A new metric goes here, and every host then exports it."""
 
+import enum
 import time
 from typing import Any
 
@@ -13,6 +14,15 @@ from ..tiers import mover
 
 GAUGE_SECONDS = 1.0
 
+
+class GiveUp(enum.StrEnum):
+    """Why a wait for another engine ended without all that it was for. The values are the labels of a metric."""
+
+    UNSTORED = "unstored"  # That engine died, dropped its request or could not save.
+    STOPPED = "stopped"
+    SLOW = "slow"
+
+
 _ENGINE_COUNTERS = {
     "asked_tokens": "Tokens that the engine's own prefix cache did not have.",
     "hit_tokens": "Tokens that came from the pool instead of being computed.",
@@ -24,6 +34,10 @@ _ENGINE_COUNTERS = {
     "failed_loads": "Loads that ended early. Their requests recomputed the rest.",
     "skipped_saves": "Blocks that were not stored.",
     "unshared_requests": "Requests served wholly or partly without the pool.",
+    "waits": "Times that a request waited for another engine to compute its prefix.",
+    "wait_seconds": "Time that requests spent in those waits.",
+    "wait_saved_tokens": "Tokens that reached the pool during those waits.",
+    "abandoned_waits": "Waits that ended early. Their requests computed the rest.",
 }
 COUNTERS = _ENGINE_COUNTERS | mover.COUNTERS
 GAUGES = {
@@ -39,6 +53,7 @@ _REASONS = {
     "failed_loads": [reason.value for reason in MissReason if reason not in _ONLY_IN_SAVES],
     "skipped_saves": [reason.value for reason in MissReason if reason not in _ONLY_IN_LOADS],
     "unshared_requests": ["adapter", "media", "streaming"],
+    "abandoned_waits": [reason.value for reason in GiveUp],
 }
 
 _WARNINGS = {
@@ -103,6 +118,15 @@ class Stats:
         self.counters.add("unshared_requests", 1, kind)
         extent = "partly without" if is_partly_shared else "without"
         self._faults.warn(kind, f"A request is served {extent} the cache. {explanation}")
+
+    def count_wait(self) -> None:
+        self.counters.add("waits", 1)
+
+    def count_wait_ended(self, seconds: float, num_saved_tokens: int, give_up: GiveUp | None) -> None:
+        self.counters.add("wait_seconds", seconds)
+        self.counters.add("wait_saved_tokens", num_saved_tokens)
+        if give_up:
+            self.counters.add("abandoned_waits", 1, give_up.value)
 
     def take(self, *, is_sharing: bool, is_reproducible: bool) -> dict[str, Any] | None:
         """Return `counters` and `gauges` as plain data. A counter's key is its name, then its label if it has one."""

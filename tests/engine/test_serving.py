@@ -185,8 +185,8 @@ GENERATION = Service(
         "greedy": Request(generate, HIT),
         # Every token of the prompt must be computed, so vLLM lets this request read no cache.
         "prompt log-probabilities": Request(generate, 0, {"prompt_logprobs": 0}),
-        # The samples arrive together, and each loads the prompt.
-        "n > 1": Request(generate, NUM_SAMPLES * HIT, {"n": NUM_SAMPLES, "temperature": 1, "seed": 7}),
+        # The samples arrive together, and share one load.
+        "n > 1": Request(generate, HIT, {"n": NUM_SAMPLES, "temperature": 1, "seed": 7}),
         # After the first token, the beams find the prompt in vLLM's own cache.
         "beam search": Request(search_beams, HIT),
     },

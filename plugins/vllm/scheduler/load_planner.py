@@ -6,35 +6,42 @@ from mooncake_conn.client import Outcome, Stats
 
 from .. import compat
 from .job_tracker import InflightLoad, JobTracker
+from .prefill_claims import PrefillClaims
 from .request_state import RequestState
+from .sibling_loads import SiblingLoads
 
 
 class LoadPlanner:
-    def __init__(self, config: Any, cache_config: Any, jobs: JobTracker, stats: Stats) -> None:
+    def __init__(self, config: Any, cache_config: Any, jobs: JobTracker, claims: PrefillClaims, stats: Stats) -> None:
         self._is_consumer: bool = config.kv_transfer_config.is_kv_consumer
         self._is_producer: bool = config.kv_transfer_config.is_kv_producer
         self._num_groups = len(cache_config.kv_cache_groups)
         self._num_replayed_tokens = compat.num_replayed_tokens(cache_config)
         self._jobs = jobs
+        self._claims = claims
         self._stats = stats
+        self._siblings = SiblingLoads(is_enabled=config.cache_config.enable_prefix_caching)
 
     def look_up(self, state: RequestState) -> int | None:
         """Return how many tokens the pool has beyond vLLM's own hit, or None to be asked again."""
         if state.has_loaded or not self._is_consumer or compat.refuses_hits(state.request):
             return 0
-        if state.prefetch and state.prefetch.is_pending():
+        if self._claims.is_waiting(state) or (state.prefetch and state.prefetch.is_pending()):
             return None
         state.prefetch = None
         prefix = state.update_prefix()
         start = state.num_local_tokens // state.hash_block_size
         limit = self._longest_usable_hit(state)
+        if self._siblings.should_wait(state, start, limit):
+            return None
         end = state.cache.match(prefix, start, limit)
         if end < limit and not state.has_prefetched:
             state.has_prefetched = True
             state.prefetch = state.cache.prefetch(prefix, end, limit, may_write=self._is_producer)
         if state.prefetch:
             return None
-        return (end - start) * state.hash_block_size
+        hit_end = self._claims.contend(state, start, end, limit)
+        return None if hit_end is None else (hit_end - start) * state.hash_block_size
 
     def on_allocated(self, state: RequestState, blocks: Any, num_tokens: int) -> None:
         """vLLM has taken `num_tokens` of our hit, perhaps none, and has given the request its blocks."""
@@ -51,16 +58,19 @@ class LoadPlanner:
         start = state.num_local_tokens // state.hash_block_size
         end = (state.num_local_tokens + num_tokens) // state.hash_block_size
         cache.touch(state.update_prefix(), end, state.prompt_end)
+        self._claims.on_admitted(state, end)
         if num_tokens and num_tokens % (state.hash_block_size * cache.alignment) == 0:
             tables = blocks.get_block_ids()
             wanted = {each.id: compat.held_blocks(tables[each.id], each.group, start, end) for each in cache.groups}
             job.may_keep_head = self._num_groups == 1 and self._is_all_full_attention(state)
             job.transfers = cache.plan_load(state.prefix, wanted)
+            self._siblings.add(state, start, end)
 
     def on_load_ended(self, load: InflightLoad, outcome: Outcome) -> None:
         job = load.job
         num_tokens = load.num_tokens
         if outcome.reason:
+            self._claims.on_failed(load.state)
             num_kept_blocks = outcome.num_blocks if job.may_keep_head else 0
             num_tokens = num_tokens * num_kept_blocks // max(job.num_blocks, 1)
         # The last token of a whole hit is computed.
@@ -68,6 +78,8 @@ class LoadPlanner:
         self._stats.count_load(outcome, min(max(num_tokens - self._num_replayed_tokens, 0), most_tokens))
 
     def on_finished(self, state: RequestState) -> None:
+        self._siblings.forget(state)
+        self._claims.on_finished(state)
         if state.prefetch:
             state.prefetch.cancel()
 

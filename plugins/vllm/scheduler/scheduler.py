@@ -15,6 +15,7 @@ from .handshake import Handshake
 from .job_tracker import InflightLoad, JobTracker
 from .kv_events import KVEventPublisher
 from .load_planner import LoadPlanner
+from .prefill_claims import PrefillClaims
 from .request_state import Admission, RequestState
 from .save_planner import SavePlanner
 
@@ -29,7 +30,8 @@ class ConnectorScheduler:
         self._admission = Admission(config, cache_config, stats)
         self._jobs = JobTracker(compat.num_ranks(config))
         self._events = KVEventPublisher(config)
-        self._loads = LoadPlanner(config, cache_config, self._jobs, stats)
+        self._claims = PrefillClaims(config, cache_config, settings)
+        self._loads = LoadPlanner(config, cache_config, self._jobs, self._claims, stats)
         self._saves = SavePlanner(config, self._jobs, self._events, stats)
         self._states: dict[str, RequestState] = {}
         self._admitted: list[RequestState] = []  # In the step that is being built.
@@ -109,6 +111,8 @@ class ConnectorScheduler:
             if state and state.adapter:
                 self._metadata.adapters.add(state.adapter)
         self._saves.plan(output, self._states, admitted, self._metadata.step)
+        self._claims.on_step_planned(output, self._states)
+        self._claims.nap(self._core, has_jobs=bool(self._jobs))
 
     def take_metadata(self) -> ConnectorMetadata:
         metadata = self._metadata
@@ -131,6 +135,7 @@ class ConnectorScheduler:
                 self._loads.on_load_ended(inflight, outcome)
             else:
                 self._saves.on_save_ended(inflight, outcome)
+        self._claims.release_settled()
 
     def on_bad_blocks(self) -> None:
         self._saves.on_bad_blocks(self._metadata.step)
@@ -167,6 +172,7 @@ class ConnectorScheduler:
         if is_done:
             self._reset_step = self._metadata.step
             self._saves.on_reset()
+            self._claims.release_settled()
             self._events.on_reset()
         if is_done and self._client.model_cache:
             with contextlib.suppress(Exception):

@@ -1,0 +1,230 @@
+"""Computing a prefix once on the host: one request claims it, and requests in other engines wait until it is stored.
+
+A claim covers a few blocks of the chain, its marks, which every engine places alike. A request holds marks only while
+it runs, and one that waits holds none, so no cycle can form. Lengths count hashes.
+"""
+
+import bisect
+import math
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ..pool.claims import ClaimBoard
+from .pace import Pace
+from .prefix import Prefix
+from .stats import GiveUp, Stats
+
+if TYPE_CHECKING:
+    from .model_cache import ModelCache
+
+MARK_SPACING_TOKENS = 256
+MIN_OVERLAP_TOKENS = 512  # Fewer are computed sooner than another engine ends its step.
+MAX_PROBED_STATES = 256
+
+# A wait ends after GRACE_SECONDS plus PATIENCE times the time that computing would have taken. It ends sooner if the
+# blocks that arrive show that it has already lost MAX_LOSS times that.
+GRACE_SECONDS = 0.25
+PATIENCE = 1.5
+MAX_LOSS = 0.5
+
+MIN_POLL_SECONDS = 0.002
+MAX_POLL_SECONDS = 0.05
+POLLS_PER_WAIT = 50  # Polls grow rarer as a wait grows longer.
+
+
+@dataclass
+class _Wait:
+    started: float
+    first_end: int  # The hit when it began.
+    end: int  # The hit now.
+    goal: int = 0  # The furthest that another engine has promised.
+    mark: int = 0  # The next claimed block, or 0 if the request is to be looked up again.
+    deadline: float = 0
+    next_poll: float = 0
+    give_up: GiveUp | None = None
+
+
+class PrefixClaim:
+    """One request's part in this. Comes from `ModelCache.new_claim`. Call `close` when it ends or is preempted."""
+
+    def __init__(self, cache: "ModelCache", board: ClaimBoard, stats: Stats, prefix: Prefix, pace: Pace) -> None:
+        self._cache = cache
+        self._board = board
+        self._stats = stats
+        self._prefix = prefix
+        self._pace = pace
+        self._is_recurrent = any(each.is_recurrent for each in cache.groups)
+        num_aligned_tokens = cache.alignment * pace.hash_block_size
+        self._spacing = math.ceil(MARK_SPACING_TOKENS / num_aligned_tokens) * cache.alignment
+        self._min_overlap = math.ceil(MIN_OVERLAP_TOKENS / pace.hash_block_size)
+        self._marks: deque[int] = deque()  # Those that it holds, in ascending order.
+        self._wait: _Wait | None = None
+        self._may_wait = True
+        self._start = 0
+        self._limit = 0
+
+    @property
+    def is_held(self) -> bool:
+        return bool(self._marks)
+
+    # Waiting.
+
+    def contend(self, start: int, end: int, limit: int, stored_end: int) -> int | None:
+        """Return the length of the request's hit, or None if it should wait. Call this last in a lookup.
+
+        `end` is what `match` returned for `start` and `limit`. If the request runs, it will store up to `stored_end`.
+        With a number, the request may now hold its first mark: call `hold` if it is admitted, or else `release`.
+        """
+        self._start = start
+        self._limit = limit
+        while not self._cache.is_closed and limit - end >= self._least_overlap():
+            self._board.attach()
+            self.release()
+            first = end + self._least_overlap()
+            self._take(self._own_marks(first, stored_end)[:1])
+            if self._keep_waiting(end):
+                self.release()
+                return None
+            # Another engine may have stored the next mark, and released it, since the match.
+            if not any(map(self._is_stored, self._own_marks(first, limit)[:1])):
+                break
+            later_end = self._cache.match(self._prefix, start, limit)
+            if later_end <= end:
+                break
+            end = later_end
+            self.release()
+        self._end_wait(end)
+        return end
+
+    def is_waiting(self) -> bool:
+        """Once this is false, look the request up again. It is cheap enough to ask in every step."""
+        wait = self._wait
+        if not wait or not wait.mark or self._cache.is_closed:
+            return False
+        now = time.monotonic()
+        if now < wait.next_poll:
+            return True
+        interval = min(max((now - wait.started) / POLLS_PER_WAIT, MIN_POLL_SECONDS), MAX_POLL_SECONDS)
+        wait.next_poll = now + interval
+        self._board.attach()
+        holder = self._board.holder(self._name(wait.mark))
+        # The holder hears of its own save only with a later step, so the pool may know sooner.
+        if holder and not holder.is_stopped and now < wait.deadline and not self._is_stored(wait.mark):
+            return True
+        return self._keep_waiting(self._cache.match(self._prefix, self._start, self._limit))
+
+    # Leading.
+
+    def hold(self, end: int, stored_end: int) -> None:
+        """Claim what an admitted request will compute and store, from `end` to `stored_end`."""
+        if not self._marks and stored_end - end < self._min_overlap:
+            return
+        self._board.attach()
+        first_marks = self._marks
+        self._marks = deque()
+        self._take(self._own_marks(end + 1, stored_end))
+        for mark in first_marks:
+            self._board.release(self._name(mark))
+
+    def release_saved(self, num_planned: int) -> None:
+        """Release the marks whose saves have ended, well or badly. Saves have been planned up to `num_planned`."""
+        if self._marks and self._marks[0] <= num_planned:
+            settled = min([num_planned, *self._cache.open_save_starts(self._prefix)])
+            while self._marks and self._marks[0] <= settled:
+                self._board.release(self._name(self._marks.popleft()))
+
+    def release(self, after: int = 0) -> None:
+        """Release the marks beyond a length."""
+        while self._marks and self._marks[-1] > after:
+            self._board.release(self._name(self._marks.pop()))
+
+    def close(self, num_planned: int) -> None:
+        """Stop waiting, and release all but the marks that are being saved. Go on calling `release_saved` for those."""
+        if self._wait:
+            self._stats.count_wait_ended(time.monotonic() - self._wait.started, 0, None)
+            self._wait = None
+        self.release(after=num_planned)
+        self.release_saved(num_planned)
+
+    # Marks.
+
+    def _least_overlap(self) -> int:
+        return 1 if self._wait else self._min_overlap
+
+    def _own_marks(self, first: int, stored_end: int) -> list[int]:
+        """Return the marks from `first` on of a request that stores up to `stored_end`."""
+        last = stored_end - stored_end % self._cache.alignment
+        if last < first:
+            return []
+        if self._is_recurrent:
+            return [last]  # A hit needs a state, and only the prompt's last is sure to be stored.
+        return [*range(first + -first % self._spacing, last, self._spacing), last]
+
+    def _claimed_stretch(self, first: int) -> Sequence[int]:
+        """Return the marks from `first` on that other engines hold, up to where their prompts part from ours."""
+        if self._is_recurrent:
+            alignment = self._cache.alignment
+            states = range(self._limit - self._limit % alignment, first - 1, -alignment)[:MAX_PROBED_STATES]
+            return next(([mark] for mark in states if self._is_claimed(mark)), [])
+        marks = self._own_marks(first, self._limit)
+        if not marks or not self._is_claimed(marks[0]):
+            return []
+        return marks[: bisect.bisect(marks, False, lo=1, key=lambda mark: not self._is_claimed(mark))]
+
+    def _take(self, marks: Sequence[int]) -> None:
+        self._marks.extend(mark for mark in marks if self._board.take(self._name(mark)))
+
+    def _name(self, mark: int) -> bytes:
+        return self._prefix.namespace + self._prefix.hashes[mark - 1]
+
+    def _is_claimed(self, mark: int) -> bool:
+        return self._board.holder(self._name(mark)) is not None
+
+    def _is_stored(self, mark: int) -> bool:
+        return self._cache.match(self._prefix, mark - self._cache.alignment, mark) == mark
+
+    # The wait.
+
+    def _keep_waiting(self, end: int) -> bool:
+        """Begin or continue a wait if another engine is about to store what follows a hit of this length."""
+        wait = self._wait
+        if wait:
+            wait.mark = 0
+        marks = self._claimed_stretch(end + self._least_overlap()) if self._may_wait else []
+        holder = self._board.holder(self._name(marks[0])) if marks else None
+        if not holder or (holder.is_stopped and not wait):
+            return False
+        if not wait:
+            wait = _Wait(time.monotonic(), first_end=end, end=end)
+            self._wait = wait
+            self._stats.count_wait()
+            marks = self._claimed_stretch(end + 1) or marks  # Nearer marks show progress sooner.
+        wait.goal = max(wait.goal, marks[-1])
+        own_seconds = self._pace.seconds(wait.first_end, wait.goal)
+        wait.deadline = wait.started + GRACE_SECONDS + PATIENCE * own_seconds
+        if holder.is_stopped:
+            wait.give_up = GiveUp.STOPPED
+        elif time.monotonic() >= wait.deadline or self._has_lost_too_much(wait, end, own_seconds):
+            wait.give_up = GiveUp.SLOW
+        else:
+            wait.mark = marks[0]
+        wait.end = end
+        self._may_wait = wait.give_up is None
+        return self._may_wait
+
+    def _has_lost_too_much(self, wait: _Wait, end: int, own_seconds: float) -> bool:
+        if end <= wait.end:
+            return False  # Blocks arrive a step at a time, so only their arrival shows the other engine's pace.
+        lost_seconds = time.monotonic() - wait.started - self._pace.seconds(wait.first_end, end)
+        return lost_seconds > GRACE_SECONDS + MAX_LOSS * own_seconds
+
+    def _end_wait(self, end: int) -> None:
+        wait = self._wait
+        self._wait = None
+        if wait:
+            give_up = (wait.give_up or GiveUp.UNSTORED) if end < wait.goal else None
+            num_tokens = max(end - wait.first_end, 0) * self._pace.hash_block_size
+            self._stats.count_wait_ended(time.monotonic() - wait.started, num_tokens, give_up)

@@ -1,0 +1,173 @@
+"""Claims say which engine is about to store a block, and heartbeats whether that engine still runs.
+
+Both are locks on byte ranges of the pool's table, far past its end and past the movers' locks. So they take none of
+the capacity, they go when their process dies, and no stopped process can block another. The kernel reports the range of
+a lock that is in the way, so a lock's length can carry a number: a claim's is its holder's seat, and a seat's is the
+count of its heartbeats. Claims are only hints. If they are lost, two engines compute the same blocks.
+"""
+
+import contextlib
+import fcntl
+import os
+import secrets
+import struct
+import threading
+import time
+from collections import Counter
+from typing import NamedTuple
+
+import xxhash
+
+from .directory import TABLE_NAME, File
+from .store import Store
+
+HEARTBEAT_SECONDS = 0.2
+STOPPED_AFTER_SECONDS = 1.5
+
+_NUM_SEATS = 1 << 12
+_FIRST_SEAT_BYTE = 5 << 60
+_SEAT_BYTES = 1 << 40
+_FIRST_CLAIM_BYTE = 6 << 60
+_CLAIM_BYTES = 2 * _NUM_SEATS  # The gap keeps the kernel from merging neighbours.
+_CLAIM_KEY_BITS = 48
+_FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
+
+
+class Holder(NamedTuple):
+    """Another engine that has a claim."""
+
+    seat: int
+    is_stopped: bool
+
+
+class _Heartbeat(NamedTuple):
+    count: int
+    first_seen: float
+
+
+class ClaimBoard:
+    """One engine's claims, and its view of the others'. Call `attach` first, and use it from one thread.
+
+    Several requests of one engine may hold the same claim. No call blocks, or raises for a fault of the host.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._generation: int | None = None
+        self._seat: _Seat | None = None
+        self._num_holds: Counter[int] = Counter()  # By each claim's first byte.
+        self._heartbeats: dict[int, _Heartbeat] = {}  # By seat.
+
+    def attach(self) -> None:
+        """Move to the pool's current table. Claims on one that was deleted are lost."""
+        with self._store.attempt() as slots:
+            if slots and slots.table.generation != self._generation:
+                self.close()
+                self._seat = _Seat.take(slots.directory.open(TABLE_NAME))
+                self._generation = slots.table.generation
+
+    def take(self, name: bytes) -> bool:
+        """Claim a block, and return whether that worked."""
+        start = _claim_byte(name)
+        if not self._seat:
+            return False
+        if start not in self._num_holds and not self._seat.lock(start, self._seat.number + 1):
+            return False
+        self._num_holds[start] += 1
+        return True
+
+    def release(self, name: bytes) -> None:
+        start = _claim_byte(name)
+        self._num_holds[start] -= 1
+        if self._num_holds[start] <= 0:
+            del self._num_holds[start]
+            if self._seat:
+                self._seat.unlock(start, _CLAIM_BYTES)
+
+    def holder(self, name: bytes) -> Holder | None:
+        """Return the other engine that has claimed a block, if there is one."""
+        length = self._length_of_lock(_claim_byte(name))
+        if not length:
+            return None
+        seat = length - 1
+        count = self._length_of_lock(_seat_byte(seat % _NUM_SEATS))
+        # Clocks differ between containers, so only our own says how long the count has stood still.
+        now = time.monotonic()
+        if seat not in self._heartbeats or self._heartbeats[seat].count != count:
+            self._heartbeats[seat] = _Heartbeat(count, now)
+        return Holder(seat, is_stopped=now - self._heartbeats[seat].first_seen > STOPPED_AFTER_SECONDS)
+
+    def close(self) -> None:
+        """Release all claims."""
+        if self._seat:
+            self._seat.leave()
+        self._seat = None
+        self._generation = None
+        self._num_holds.clear()
+
+    def _length_of_lock(self, byte: int) -> int:
+        return self._seat.length_of_lock(byte) if self._seat else 0
+
+
+class _Seat:
+    """An open table with a number that no other engine has, and a thread that beats while the process runs."""
+
+    def __init__(self, table: File) -> None:
+        self.number = 0
+        self._table = table
+        self._pid = os.getpid()
+        self._has_left = threading.Event()
+        self._heart = threading.Thread(target=self._beat, name="mooncake-conn-heartbeat", daemon=True)
+
+    @classmethod
+    def take(cls, table: File) -> "_Seat | None":
+        seat = cls(table)
+        for _ in range(16):
+            seat.number = secrets.randbelow(_NUM_SEATS)
+            if seat.lock(_seat_byte(seat.number), 1):
+                with contextlib.suppress(RuntimeError):  # No thread can be started.
+                    seat._heart.start()
+                    return seat
+        table.close()
+        return None
+
+    def lock(self, start: int, length: int) -> bool:
+        return self._call(fcntl.F_OFD_SETLK, fcntl.F_WRLCK, start, length) is not None
+
+    def unlock(self, start: int, length: int) -> None:
+        self._call(fcntl.F_OFD_SETLK, fcntl.F_UNLCK, start, length)
+
+    def length_of_lock(self, byte: int) -> int:
+        """Return the length of another engine's lock on a byte, or 0."""
+        reply = self._call(fcntl.F_OFD_GETLK, fcntl.F_WRLCK, byte, 1)
+        if reply is None:
+            return 0
+        kind, _, _, length, _ = _FLOCK.unpack(reply)
+        return 0 if kind == fcntl.F_UNLCK else int(length)
+
+    def leave(self) -> None:
+        self._has_left.set()
+        if self._pid == os.getpid():
+            self._heart.join()  # It must not use a descriptor that has become another file's.
+        self._table.close()
+
+    def _beat(self) -> None:
+        count = 1
+        while not self._has_left.wait(HEARTBEAT_SECONDS):
+            count += 1
+            self.lock(_seat_byte(self.number), count)
+
+    def _call(self, command: int, kind: int, start: int, length: int) -> bytes | None:
+        try:
+            return fcntl.fcntl(self._table.fd, command, _FLOCK.pack(kind, os.SEEK_SET, start, length, 0))
+        except (OSError, ValueError):  # Another engine has the lock, or this is a forked child, whose file is closed.
+            return None
+
+
+def _seat_byte(seat: int) -> int:
+    return _FIRST_SEAT_BYTE + seat * _SEAT_BYTES
+
+
+def _claim_byte(name: bytes) -> int:
+    key = xxhash.xxh3_64_intdigest(name) >> (64 - _CLAIM_KEY_BITS)
+    return _FIRST_CLAIM_BYTE + key * _CLAIM_BYTES

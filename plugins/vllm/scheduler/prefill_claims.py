@@ -1,0 +1,165 @@
+"""Follows vLLM's requests with their claims: who waits for another engine's prefill, and who is waited for."""
+
+import time
+from collections import deque
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from mooncake_conn.client import Pace, PrefixClaim
+from mooncake_conn.settings import Settings
+
+from .request_state import RequestState
+
+MIN_TIMED_TOKENS = 64
+NUM_STEPS_BEFORE_NAP = 2  # These take the engine's metrics to its front end.
+NAP_SECONDS = 0.002
+MAX_BLIND_NAP_SECONDS = 0.02  # Where we cannot see new requests arrive.
+
+
+class _TimedStep(NamedTuple):
+    started: float
+    work: float
+    state: RequestState  # The step is over once this request has `num_tokens` computed.
+    num_tokens: int
+
+
+class PrefillClaims:
+    def __init__(self, config: Any, cache_config: Any, settings: Settings) -> None:
+        self._is_enabled = settings.wait_for_prefill
+        self._is_producer: bool = config.kv_transfer_config.is_kv_producer
+        self._steps_alone: bool = config.parallel_config.data_parallel_size == 1
+        self._pace = Pace(cache_config.hash_block_size, config.model_config.get_hidden_size())
+        self._claims: dict[RequestState, PrefixClaim] = {}
+        self._waiters: dict[RequestState, PrefixClaim] = {}
+        self._leaders: dict[RequestState, PrefixClaim] = {}  # With finished requests whose saves are under way.
+        self._timed_steps: deque[_TimedStep] = deque()
+        self._last_step_ended = 0.0
+        self._num_idle_steps = 0
+
+    # A request's life.
+
+    def is_waiting(self, state: RequestState) -> bool:
+        if state in self._waiters and not self._waiters[state].is_waiting():
+            del self._waiters[state]
+        return state in self._waiters
+
+    def contend(self, state: RequestState, start: int, end: int, limit: int) -> int | None:
+        """Return the length of the request's hit, or None if it should wait for another engine."""
+        if not self._is_enabled:
+            return end
+        claim = self._claim_of(state)
+        hit_end = claim.contend(start, end, limit, self._stored_end(state))
+        if hit_end is None:
+            self._waiters[state] = claim
+        elif claim.is_held:
+            self._leaders[state] = claim
+        return hit_end
+
+    def on_admitted(self, state: RequestState, hit_end: int) -> None:
+        if self._is_enabled:
+            claim = self._claim_of(state)
+            claim.hold(hit_end, self._stored_end(state))
+            if claim.is_held:
+                self._leaders[state] = claim
+
+    def on_failed(self, state: RequestState) -> None:
+        """A load has failed, so the request will not reach what it has claimed soon."""
+        if state in self._leaders:
+            self._leaders.pop(state).release()
+
+    def on_finished(self, state: RequestState) -> None:
+        self._end_timed_steps()
+        self._timed_steps = deque(step for step in self._timed_steps if step.state is not state)
+        self._waiters.pop(state, None)
+        if state in self._claims:
+            self._claims.pop(state).close(state.num_planned)
+        if state in self._leaders and not self._leaders[state].is_held:
+            del self._leaders[state]
+
+    # Each step.
+
+    def on_step_planned(self, output: Any, states: Mapping[str, RequestState]) -> None:
+        self.release_settled()
+        if self._is_enabled:
+            self._end_timed_steps()
+            self._start_timed_step(output, states)
+
+    def release_settled(self) -> None:
+        """Release what is saved, and what will not be."""
+        for state, claim in list(self._leaders.items()):
+            was_preempted = state.num_preemptions != state.request.num_preemptions
+            if state.is_admitted and state.may_save and not was_preempted:
+                claim.release_saved(state.num_planned)
+            else:
+                claim.release()
+            if not claim.is_held:
+                del self._leaders[state]
+
+    def nap(self, core: Any, *, has_jobs: bool) -> None:
+        """Sleep while the engine has nothing to do but wait for others.
+
+        Empty steps would keep a core busy here, and one in each worker, which spins for a second after any message.
+        """
+        # Data parallel ranks step together, and another one may be computing what we wait for.
+        may_nap = self._waiters and self._steps_alone and not has_jobs
+        if not may_nap or tuple(core.scheduler.get_request_counts()) != (0, len(self._waiters)):
+            self._num_idle_steps = 0
+            return
+        self._num_idle_steps += 1
+        if self._num_idle_steps <= NUM_STEPS_BEFORE_NAP:
+            return
+        inputs = getattr(core, "input_queue", None)  # An engine in its caller's process has none.
+        wake_at = time.monotonic() + MAX_BLIND_NAP_SECONDS
+        while all(claim.is_waiting() for claim in self._waiters.values()):
+            if inputs is None and time.monotonic() >= wake_at:
+                return
+            if inputs is not None and not inputs.empty():
+                break
+            time.sleep(NAP_SECONDS)
+        self._num_idle_steps = 0
+
+    def _claim_of(self, state: RequestState) -> PrefixClaim:
+        if state not in self._claims:
+            self._claims[state] = state.cache.new_claim(state.prefix, self._pace)
+        return self._claims[state]
+
+    def _stored_end(self, state: RequestState) -> int:
+        """Return the longest hit that the request's prefill will leave in the pool."""
+        if not self._is_producer or not state.may_save:
+            return 0
+        groups = state.cache.groups
+        is_all_full_attention = all(each.group.window is None for each in groups)
+        end = state.length if is_all_full_attention else min(state.length, state.prompt_end)
+        most = state.max_save_tokens // state.hash_block_size
+        if any(each.is_recurrent for each in groups) and min(most, state.length) < state.prompt_end:
+            return 0  # The one state that vLLM is sure to keep is out of reach.
+        return min(end, most)
+
+    # The engine's own pace.
+
+    def _start_timed_step(self, output: Any, states: Mapping[str, RequestState]) -> None:
+        scheduled = output.num_scheduled_tokens
+        if output.total_num_scheduled_tokens - len(scheduled) < MIN_TIMED_TOKENS:
+            return
+        state = states.get(max(scheduled, key=scheduled.get))
+        if state is None or scheduled[state.request.request_id] < MIN_TIMED_TOKENS:
+            return
+        work = 0.0
+        for request_id in scheduled.keys() & states.keys():
+            start = states[request_id].request.num_computed_tokens
+            work += self._pace.work(start, start + scheduled[request_id])
+        num_tokens = state.request.num_computed_tokens + scheduled[state.request.request_id]
+        self._timed_steps.append(_TimedStep(time.monotonic(), work, state, num_tokens))
+
+    def _end_timed_steps(self) -> None:
+        while self._timed_steps:
+            step = self._timed_steps[0]
+            request = step.state.request
+            if request.num_computed_tokens - request.num_in_flight_tokens >= step.num_tokens:
+                now = time.monotonic()
+                # With asynchronous scheduling a step is planned while the one before it runs.
+                self._pace.record(step.work, now - max(step.started, self._last_step_ended))
+                self._last_step_ended = now
+            elif request.num_in_flight_tokens:
+                return
+            self._timed_steps.popleft()
