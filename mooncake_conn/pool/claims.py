@@ -41,7 +41,7 @@ class Holder(NamedTuple):
 
 
 class _Heartbeat(NamedTuple):
-    count: int
+    number: int
     first_seen: float
 
 
@@ -93,7 +93,7 @@ class ClaimBoard:
         count = self._length_of_lock(_seat_byte(seat % _NUM_SEATS))
         # Clocks differ between containers, so only our own says how long the count has stood still.
         now = time.monotonic()
-        if seat not in self._heartbeats or self._heartbeats[seat].count != count:
+        if seat not in self._heartbeats or self._heartbeats[seat].number != count:
             self._heartbeats[seat] = _Heartbeat(count, now)
         return Holder(seat, is_stopped=now - self._heartbeats[seat].first_seen > STOPPED_AFTER_SECONDS)
 
