@@ -25,8 +25,8 @@ class MissReason(enum.StrEnum):
     DAMAGED = "damaged"
     UNTRUSTED = "untrusted"  # Its file has the wrong owner or mode.
     FULL = "full"
-    STAGING = "staging"  # The GPU's staging had no room.
-    CANCELLED = "cancelled"  # The engine needed its blocks back.
+    STAGING = "staging"  # Its save was still waiting for the GPU's staging when a request needed the block.
+    CANCELLED = "cancelled"  # A reset, a sleep or a pause needed its blocks.
     ADAPTER = "adapter"  # The LoRA adapter's files are not what the engine has loaded.
     UNPLANNED = "unplanned"  # A block went between the lookup and the plan of the load.
     UNCHECKED = "unchecked"  # There was no memory to check the weights.

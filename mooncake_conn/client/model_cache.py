@@ -94,15 +94,18 @@ class ModelCache:
         return []
 
     def plan_save(
-        self, prefix: Prefix, blocks: Mapping[int, BlockIds], start: int, end: int, prompt_end: int
+        self, prefix: Prefix, blocks: Mapping[int, BlockIds], start: int, end: int, prompt_end: int | None
     ) -> SavePlan | None:
-        """Touch the new blocks, and choose those of the offered blocks that are neither stored nor on their way.
+        """Touch the new blocks, and choose of those offered the ones that a hit can read and the pool is yet to get.
 
-        The blocks, given by group, are what the request has computed from `start` to `end`.
+        The blocks, given by group, are what the request has computed from `start` to `end`. A further save of the same
+        span gives no `prompt_end`, and touches nothing.
         """
+        blocks = {each.id: _readable(each, blocks.get(each.id, {}), self.alignment) for each in self.groups}
         with self._store.attempt() as slots:
             if slots:
-                prefix.advance(slots.table, min(end, len(prefix)), prompt_end - prompt_end % self.alignment)
+                if prompt_end is not None:
+                    prefix.advance(slots.table, min(end, len(prefix)), prompt_end - prompt_end % self.alignment)
                 transfers = self._choose_saves(slots.table, prefix, blocks, self._longest_save(slots, start, end))
                 return self._open_save(SavePlan(prefix, transfers, start)) if transfers else None
         self._stats.count_skipped(sum(map(len, blocks.values())), MissReason.ERROR)
@@ -187,6 +190,10 @@ class ModelCache:
         total = 0
         for layout in self.groups:
             num_blocks = end // layout.group.stride - layout.group.needed(start).start
+            if layout.group.window is not None:
+                num_blocks = min(
+                    num_blocks, (end // self.alignment - start // self.alignment + 2) * layout.group.window
+                )
             if layout.is_recurrent:
                 num_blocks = 2  # The last state, and the new one.
             total += num_blocks * (layout.pool_bytes + layout.num_parts * 2 * ROW.itemsize)
@@ -199,6 +206,15 @@ class ModelCache:
         for transfer in plan.transfers:
             for namespace in layouts[transfer.group_id].namespaces(plan.prefix.namespace, transfer.num_shards):
                 self._prefetcher.offer(namespace, transfer.hashes)
+
+
+def _readable(layout: GroupLayout, block_ids: BlockIds, alignment: int) -> BlockIds:
+    """Leave out the blocks that lie in no window of a hit. Hits end on multiples of `alignment` only."""
+    window = layout.group.window
+    period = alignment // layout.group.stride
+    if window is None or window >= period:
+        return block_ids
+    return {index: block_id for index, block_id in block_ids.items() if index % period >= period - window}
 
 
 def _locate(table: Table, prefix: Prefix, group_index: int, indices: Integers) -> Integers:

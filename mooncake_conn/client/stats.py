@@ -61,7 +61,7 @@ _WARNINGS = {
         "A LoRA adapter's files are not what this engine has loaded or cached, so its requests miss. Load the adapter "
         "again, then reset the engine's prefix cache."
     ),
-    MissReason.STAGING: "Saves come faster than the pool takes them, so some wait or are skipped.",
+    MissReason.STAGING: "Saves fell behind and requests needed their blocks, so the ends of some prompts will miss.",
     MissReason.UNCHECKED: "There was no memory to check the weights, so one step's loads and saves were skipped.",
 }
 

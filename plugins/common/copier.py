@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 
 from mooncake_conn.client import BlockBatch, CacheClient, Outcome, Transfer, part_namespace
 from mooncake_conn.errors import MissReason, logger
+from mooncake_conn.settings import format_size
 
 from .jobs import Job, JobResult
 from .layout import KVLayout
@@ -18,6 +19,10 @@ class CopierMemory(NamedTuple):
 
     device_bytes: int = 0
     pinned_bytes: int = 0
+
+    def describe(self) -> str:
+        device, pinned = map(format_size, self)
+        return f"Each rank's copies take {device} of GPU memory and {pinned} of pinned memory."
 
 
 class Copier(Protocol):
@@ -39,8 +44,8 @@ class Copier(Protocol):
     def cancel(self, job_ids: Collection[int]) -> None:
         """Make these jobs end soon, with `MissReason.CANCELLED` unless they finish first. Others' ids are ignored."""
 
-    def drain(self) -> None:
-        """Wait until every job has its result. Cancel them first to make that quick."""
+    def drain(self, timeout: float | None = None) -> None:
+        """Wait until every job has its result and no copy is in flight. Cancel them first to make that quick."""
 
     def take_results(self) -> list[JobResult]:
         """Return the results of the jobs that have ended since the last call."""
@@ -80,7 +85,7 @@ class DirectCopier:
     def cancel(self, job_ids: Collection[int]) -> None:
         pass
 
-    def drain(self) -> None:
+    def drain(self, timeout: float | None = None) -> None:
         pass
 
     def take_results(self) -> list[JobResult]:

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from mooncake_conn.client import ArrayRows
 
+from .chunks import ChunkTable
 from .errors import UnsupportedError
 
 
@@ -34,6 +35,7 @@ class KVLayout:
     shard: int = 0
     num_shards: int = 1
     is_replica: bool = False  # An earlier rank holds the same bytes, and saves them.
+    payloads: torch.Tensor | None = None  # The same bytes as [blocks, bytes], if each block lies as its payload.
 
     @classmethod
     def of(
@@ -68,13 +70,13 @@ class KVLayout:
         bundles = [
             torch.unflatten(part, 1, bundle.shape[1:]) for part, bundle in zip(columns, self.bundles, strict=True)
         ]
-        return replace(self, bundles=bundles)
+        return replace(self, bundles=bundles, payloads=rows)
 
     # On the host, with numpy, which starts no threads of its own.
 
     def rows(self, block_ids: Sequence[int]) -> ArrayRows:
         """Return these blocks in the form that the pool copies to and from."""
-        return ArrayRows(self._arrays, block_ids)
+        return ArrayRows(self._pieces, block_ids)
 
     def overlapping_shards(self, num_shards: int) -> range:
         """Return which of so many shards have some of our heads."""
@@ -103,23 +105,9 @@ class KVLayout:
     def _arrays(self) -> list[NDArray[Any]]:
         return [bundle.numpy() for bundle in self.bundles]
 
-    # On any device, with one kernel for each bundle.
-
-    def gather(self, block_ids: torch.Tensor, staged: "KVLayout") -> None:
-        for ours, theirs in zip(self._words, staged._words, strict=True):
-            torch.index_select(ours, 0, block_ids, out=theirs[: len(block_ids)].view(ours.dtype))
-
-    def scatter(self, block_ids: torch.Tensor, staged: "KVLayout") -> None:
-        for ours, theirs in zip(self._words, staged._words, strict=True):
-            ours.index_copy_(0, block_ids, theirs[: len(block_ids)].view(ours.dtype))
-
     @cached_property
-    def _words(self) -> list[torch.Tensor]:
-        """A kernel moves one element with each thread, so wide elements are faster."""
-        try:
-            return [bundle.view(torch.int64) for bundle in self.bundles]
-        except RuntimeError:
-            return list(self.bundles)
+    def _pieces(self) -> list[NDArray[Any]]:
+        return self._arrays if self.payloads is None else [self.payloads.numpy()]
 
 
 @torch.inference_mode()
@@ -131,15 +119,16 @@ def check_round_trip(layout: KVLayout, layers: Mapping[str, Layer]) -> None:
     views = [
         view[: 3 * layer.block_bytes // view[0].numel()] for view, layer in zip(views, layers.values(), strict=True)
     ]
-    originals = [view.clone() for view in views]
+    originals = [view.to("cpu", copy=True) for view in views]  # A GPU has no memory to spare.
     generator = torch.Generator().manual_seed(0)  # The global one belongs to the engine's sampler.
     patterns = [torch.randint(256, view.shape, dtype=torch.uint8, generator=generator) for view in views]
     try:
         for view, pattern in zip(views, patterns, strict=True):
             view.copy_(pattern)
-        staged = layout.over(torch.empty(layout.block_bytes, dtype=torch.uint8, device=layout.device))
-        layout.gather(torch.tensor([0], device=layout.device), staged)
-        layout.scatter(torch.tensor([1], device=layout.device), staged)
+        table = ChunkTable(layout.bundles)
+        payload = torch.empty(layout.block_bytes, dtype=torch.uint8, device=layout.device)
+        table.gather(torch.from_numpy(table.locate([0])).to(layout.device), payload)
+        table.scatter(torch.from_numpy(table.locate([1])).to(layout.device), payload)
         for name, view, pattern in zip(layers, views, patterns, strict=True):
             first, _, third = pattern.chunk(3)
             if not torch.equal(view.cpu(), torch.cat([first, first, third])):

@@ -1,128 +1,141 @@
-"""Copies for KV on a GPU, through bounded staging buffers. The compute stream never waits.
+"""Copies for KV on a GPU. The model's thread only records an event, and the compute stream never waits.
 
-A save gathers its blocks on the compute stream, which orders the copy before any reuse of them. A side stream takes
-them to pinned memory, and a thread publishes them. A load fills one pinned buffer while the last is in flight.
+Loads and saves each have a thread, a side stream, a buffer on the device and two pinned buffers. One pinned buffer is
+in flight while the thread copies between the other and the pool. What does not fit waits in its own blocks.
 """
 
+import contextlib
 import functools
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
 from mooncake_conn.client import CacheClient, Outcome, Transfer
 from mooncake_conn.errors import MissReason
 
-from .copier import Copier, DirectCopier
+from .chunks import INDEX_BYTES, ChunkTable
+from .copier import Copier, CopierMemory, DirectCopier
+from .errors import UnsupportedError
 from .jobs import Job, JobResult
 from .layout import KVLayout
+from .streams import CopyStream, CudaStream, Event
 
-BUFFER_BYTES = 32 << 20
-MAX_STAGING_BYTES = 1 << 30
-NUM_LOAD_BUFFERS = 2
-
-
-class Event(Protocol):
-    def synchronize(self) -> None: ...
+BUFFER_BYTES = 32 << 20  # A power of two, since torch rounds pinned allocations up to those.
+NUM_PINNED_BUFFERS = 2
 
 
-class CopyStream(Protocol):
-    """A side stream of a device."""
+class PinnedBuffer:
+    """Room for some blocks' payloads, and at its end for the rows that they have on the device."""
 
-    def pinned(self, count: int, dtype: torch.dtype) -> torch.Tensor:
-        """Allocate host memory that the device can copy to and from by itself."""
-
-    def bind_thread(self) -> None:
-        """Prepare the calling thread for waiting on this stream's events."""
-
-    def mark(self) -> Event:
-        """Return an event that completes with all the work given to the compute stream so far."""
-
-    def run(self, after: Event, work: Callable[[], None]) -> Event:
-        """Queue torch calls behind an event and the stream's earlier work, and return the event of their end."""
-
-
-class CudaStream:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-
-    def pinned(self, count: int, dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty(count, dtype=dtype, device="cpu", pin_memory=True)
-
-    def bind_thread(self) -> None:
-        torch.cuda.set_device(self._device)  # Or its first call would make a context on GPU 0.
-
-    def mark(self) -> Event:
-        return self._record(torch.cuda.current_stream(self._device))
-
-    def run(self, after: Event, work: Callable[[], None]) -> Event:
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            self._stream.wait_event(after)  # type: ignore[arg-type]
-            work()
-            return self._record(self._stream)
-
-    @staticmethod
-    def _record(stream: torch.cuda.Stream) -> Event:
-        # Blocking, so that a thread that waits for it sleeps instead of spinning.
-        event: Event = stream.record_event(torch.cuda.Event(blocking=True))  # type: ignore[no-untyped-call]
-        return event
-
-
-class Buffer:
-    """Room for some blocks and their ids, on the device and in pinned memory alike."""
-
-    def __init__(self, stream: CopyStream, layouts: Mapping[int, KVLayout], memory: torch.Tensor) -> None:
-        device, num_bytes = memory.device, len(memory)
-        self._device, self._host = memory, stream.pinned(num_bytes, torch.uint8)
-        self._host_ids = stream.pinned(num_bytes // min(layout.block_bytes for layout in layouts.values()), torch.int64)
-        self._device_ids = torch.empty_like(self._host_ids, device=device)
-        self._layouts = layouts
-        self._on_device = {group_id: layout.over(self._device) for group_id, layout in layouts.items()}
-        self.on_host = {group_id: layout.over(self._host) for group_id, layout in layouts.items()}
+    def __init__(self, memory: torch.Tensor, layouts: Mapping[int, KVLayout]) -> None:
+        self.memory = memory
+        self.layouts = {group_id: layout.over(memory) for group_id, layout in layouts.items()}
         self.busy_until: Event | None = None
 
-    @torch.inference_mode()
-    def gather(self, group_id: int, block_ids: Sequence[int]) -> None:
-        self._layouts[group_id].gather(self._send_ids(block_ids), self._on_device[group_id])
+    def wait(self) -> None:
+        event = self.busy_until
+        self.busy_until = None
+        if event:
+            event.synchronize()
 
-    @torch.inference_mode()
-    def download(self, group_id: int, count: int) -> None:
-        num_bytes = count * self._layouts[group_id].block_bytes
-        self._host[:num_bytes].copy_(self._device[:num_bytes], non_blocking=True)
 
-    @torch.inference_mode()
-    def upload(self, group_id: int, block_ids: Sequence[int]) -> None:
-        num_bytes = len(block_ids) * self._layouts[group_id].block_bytes
-        self._device[:num_bytes].copy_(self._host[:num_bytes], non_blocking=True)
-        self._layouts[group_id].scatter(self._send_ids(block_ids), self._on_device[group_id])
+class Staging:
+    """The buffers and the stream of one direction. Use it from its own thread."""
+
+    def __init__(
+        self, stream: CopyStream, layouts: Mapping[int, KVLayout], tables: Mapping[int, ChunkTable], buffer_bytes: int
+    ) -> None:
+        self.stream = stream
+        self._tables = tables
+        device = next(iter(layouts.values())).device
+        self._on_device = torch.empty(buffer_bytes, dtype=torch.uint8, device=device)
+        least_bytes = max(buffer_bytes, *map(_staged_bytes, tables.values()))
+        self._pinned_bytes = least_bytes if least_bytes == buffer_bytes else 1 << (least_bytes - 1).bit_length()
+        self._ring = deque(PinnedBuffer(stream.pinned(self._pinned_bytes), layouts) for _ in range(NUM_PINNED_BUFFERS))
+        self.memory = CopierMemory(buffer_bytes, NUM_PINNED_BUFFERS * self._pinned_bytes)
+
+    def capacity(self, group_id: int) -> int:
+        """Return how many blocks a pinned buffer holds."""
+        return self._pinned_bytes // _staged_bytes(self._tables[group_id])
+
+    def next_buffer(self) -> PinnedBuffer:
+        self._ring.rotate()
+        self._ring[0].wait()
+        return self._ring[0]
+
+    def download(self, buffer: PinnedBuffer, group_id: int, block_ids: Sequence[int], after: Event) -> None:
+        self._start(self._download, buffer, self._tables[group_id], block_ids, after)
+
+    def upload(self, buffer: PinnedBuffer, group_id: int, block_ids: Sequence[int], after: Event) -> None:
+        self._start(self._upload, buffer, self._tables[group_id], block_ids, after)
 
     def wait(self) -> None:
-        if self.busy_until:
-            self.busy_until.synchronize()
+        """Wait for every buffer, and only then raise if a copy has failed."""
+        with contextlib.ExitStack() as waits:
+            for buffer in self._ring:
+                waits.callback(buffer.wait)
 
-    def _send_ids(self, block_ids: Sequence[int]) -> torch.Tensor:
-        """From pinned memory, since a copy from any other would wait for the stream."""
-        count = len(block_ids)
-        self._host_ids.numpy()[:count] = block_ids
-        return self._device_ids[:count].copy_(self._host_ids[:count], non_blocking=True)
+    def _start(
+        self, move: Callable[..., None], buffer: PinnedBuffer, table: ChunkTable, block_ids: Sequence[int], after: Event
+    ) -> None:
+        rows = table.locate(block_ids)
+        # They go through pinned memory too, since a copy from any other would wait for the stream.
+        pinned_rows = _last_indices(buffer.memory, len(rows))
+        pinned_rows.numpy()[:] = rows
+        try:
+            buffer.busy_until = self.stream.run(after, functools.partial(move, table, pinned_rows, buffer.memory))
+        except Exception:
+            self.stream.run(after, lambda: None).synchronize()  # Part of the copy may have been queued.
+            raise
+
+    @torch.inference_mode()
+    def _download(self, table: ChunkTable, pinned_rows: torch.Tensor, payloads: torch.Tensor) -> None:
+        for rows, on_device, on_host in self._windows(table, pinned_rows, payloads):
+            table.gather(rows, on_device)
+            on_host.copy_(on_device, non_blocking=True)
+
+    @torch.inference_mode()
+    def _upload(self, table: ChunkTable, pinned_rows: torch.Tensor, payloads: torch.Tensor) -> None:
+        for rows, on_device, on_host in self._windows(table, pinned_rows, payloads):
+            on_device.copy_(on_host, non_blocking=True)
+            table.scatter(rows, on_device)
+
+    def _windows(
+        self, table: ChunkTable, pinned_rows: torch.Tensor, payloads: torch.Tensor
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+        """Pass a batch through the device's buffer. That takes one turn, unless a single block is larger."""
+        capacity = len(self._on_device) // (table.chunk_bytes + INDEX_BYTES)
+        for start in range(0, len(pinned_rows), capacity):
+            count = min(capacity, len(pinned_rows) - start)
+            rows = _last_indices(self._on_device, count)
+            rows.copy_(pinned_rows[start : start + count], non_blocking=True)
+            on_host = payloads[start * table.chunk_bytes : (start + count) * table.chunk_bytes]
+            yield rows, self._on_device[: len(on_host)], on_host
+
+
+@dataclass(eq=False)
+class Save:
+    job: Job
+    outcome: Outcome
 
 
 class Piece(NamedTuple):
-    """The blocks of one save that are in one buffer, by their index there."""
+    """The blocks of one save that are in one pinned buffer, by their index there."""
 
-    job: Job
+    save: Save
     transfer: Transfer
 
 
-class StepSize(NamedTuple):
-    """The KV that one cache group can gain in a step."""
-
-    block_bytes: int
-    num_blocks: int
+class SaveBatch(NamedTuple):
+    group_id: int
+    pieces: list[Piece]
+    block_ids: list[int]
+    after: Event
 
 
 class StagedCopier(DirectCopier):
@@ -132,107 +145,163 @@ class StagedCopier(DirectCopier):
         layouts: Mapping[int, KVLayout],
         stage: int = 0,
         *,
-        memory: torch.Tensor,
         make_stream: Callable[[], CopyStream],
         buffer_bytes: int = BUFFER_BYTES,
     ) -> None:
         super().__init__(client, layouts, stage)
-        self._buffer_bytes = _buffer_bytes(buffer_bytes, (layout.block_bytes for layout in layouts.values()))
-        count = len(memory) // self._buffer_bytes if self._saved_layouts else NUM_LOAD_BUFFERS
-        self._load_stream = make_stream()
-        self._save_stream = make_stream()
-        buffers = [Buffer(self._load_stream, layouts, part) for part in torch.split(memory, self._buffer_bytes)[:count]]
-        self._load_buffers = deque(buffers[:NUM_LOAD_BUFFERS])
-        self._free_buffers = deque(buffers[NUM_LOAD_BUFFERS:])
-        self._loader = ThreadPoolExecutor(1, "mooncake-conn-load", self._load_stream.bind_thread)
-        self._publisher = ThreadPoolExecutor(1, "mooncake-conn-save", self._save_stream.bind_thread)
+        tables = {group_id: ChunkTable(layout.bundles) for group_id, layout in layouts.items()}
+        self._uploads = Staging(make_stream(), layouts, tables, buffer_bytes)
+        self._downloads = Staging(make_stream(), layouts, tables, buffer_bytes)
+        self.memory = CopierMemory(*map(sum, zip(self._uploads.memory, self._downloads.memory, strict=True)))
+        self._loader = ThreadPoolExecutor(1, "mooncake-conn-load", self._uploads.stream.bind_thread)
+        self._saver = ThreadPoolExecutor(1, "mooncake-conn-save", self._downloads.stream.bind_thread)
+        self._wanted_loads: set[int] = set()
         self._load_after: Event
+        self._saves: dict[int, Save] = {}  # Those with no result yet. Whichever thread pops one gives its result.
+        self._save_queue: deque[Iterator[SaveBatch]] = deque()
 
     def load(self, job: Job) -> None:
         # Earlier kernels may still be writing to these blocks, for their last owner or to zero them.
-        self._loader.submit(self._load_staged, job, self._load_stream.mark())
+        after = self._uploads.stream.mark()
+        self._wanted_loads.add(job.id)
+        self._loader.submit(self._run_load, job, after)
 
     def save(self, jobs: Sequence[Job]) -> None:
-        outcomes = {job.id: self._start_save(job) for job in jobs}
-        for group_id in self._saved_layouts:
-            for pieces, block_ids in self._batches(jobs, group_id):
-                if self._free_buffers:
-                    self._stage_batch(group_id, pieces, block_ids, outcomes)
-                else:
-                    for piece in pieces:
-                        outcomes[piece.job.id].reason = MissReason.STAGING
-        self._publisher.submit(self._results.extend, list(itertools.starmap(JobResult, outcomes.items())))
+        after = self._downloads.stream.mark()
+        saves = [Save(job, self._start_save(job)) for job in jobs]
+        for save in saves:
+            self._saves[save.job.id] = save
+            self._end_if_done(save)
+        self._save_queue.append(self._batches(saves, after))
+        self._saver.submit(self._run_saves)
 
-    def drain(self) -> None:
-        self._loader.submit(int).result()
-        self._publisher.submit(int).result()
+    def cancel(self, job_ids: Collection[int]) -> None:
+        self._wanted_loads.difference_update(job_ids)
+        for job_id in job_ids:
+            # A save ends at once, whatever its thread waits for. What is still in flight is never published.
+            save = self._saves.pop(job_id, None)
+            if save:
+                self._results.append(JobResult(job_id, replace(save.outcome, reason=MissReason.CANCELLED)))
+
+    def drain(self, timeout: float | None = None) -> None:
+        wait([thread.submit(lambda: None) for thread in (self._loader, self._saver)], timeout)
 
     def close(self) -> None:
         self._loader.shutdown()
-        self._publisher.shutdown()
+        self._saver.shutdown()
 
-    def _load_staged(self, job: Job, after: Event) -> None:
+    # On the loads' thread.
+
+    def _run_load(self, job: Job, after: Event) -> None:
         self._load_after = after
         outcome = Outcome()
         with self._attempt(outcome):
             try:
                 self._load(job, outcome)
             finally:
-                for buffer in self._load_buffers:
-                    buffer.wait()
+                self._uploads.wait()
+        self._wanted_loads.discard(job.id)
         self._results.append(JobResult(job.id, outcome))
 
     def _load_transfer(self, job: Job, transfer: Transfer) -> Outcome:
         group_id = transfer.group_id
-        capacity = self._buffer_bytes // self._layouts[group_id].block_bytes
+        capacity = self._uploads.capacity(group_id)
         total = Outcome()
         for start in range(0, len(transfer.hashes), capacity):
-            self._load_buffers.rotate()
-            buffer = self._load_buffers[0]
-            buffer.wait()
-            outcome = self._read(job, _part(transfer, start, start + capacity), buffer.on_host[group_id])
+            buffer = self._uploads.next_buffer()
+            if job.id not in self._wanted_loads:
+                total.reason = MissReason.CANCELLED
+                break
+            outcome = self._read(job, _part(transfer, start, start + capacity), buffer.layouts[group_id])
             if outcome.num_blocks:
                 block_ids = transfer.block_ids[start : start + outcome.num_blocks]
-                upload = functools.partial(buffer.upload, group_id, block_ids)
-                buffer.busy_until = self._load_stream.run(self._load_after, upload)
+                self._uploads.upload(buffer, group_id, block_ids, self._load_after)
             total.add(outcome)
             if total.reason:
                 break
         return total
 
-    def _batches(self, jobs: Sequence[Job], group_id: int) -> Iterator[tuple[list[Piece], list[int]]]:
-        """Pack the step's blocks of one group into buffers, so that many small saves take one gather."""
-        capacity = self._buffer_bytes // self._layouts[group_id].block_bytes
-        pieces: list[Piece] = []
-        block_ids: list[int] = []
-        whole = [Piece(job, each) for job in jobs for each in job.transfers if each.group_id == group_id]
-        for job, transfer in whole:
-            cuts = [0, *range(capacity - len(block_ids), len(transfer.hashes), capacity), len(transfer.hashes)]
-            for start, stop in itertools.pairwise(cuts):
-                pieces.append(Piece(job, _part(transfer, start, stop, len(block_ids))))
-                block_ids += transfer.block_ids[start:stop]
-                if len(block_ids) == capacity:
-                    yield pieces, block_ids
-                    pieces = []
-                    block_ids = []
-        if pieces:
-            yield pieces, block_ids
+    # On the saves' thread.
 
-    def _stage_batch(
-        self, group_id: int, pieces: list[Piece], block_ids: list[int], outcomes: dict[int, Outcome]
-    ) -> None:
-        buffer = self._free_buffers.popleft()
-        buffer.gather(group_id, block_ids)
-        download = functools.partial(buffer.download, group_id, len(block_ids))
-        buffer.busy_until = self._save_stream.run(self._save_stream.mark(), download)
-        self._publisher.submit(self._publish, buffer, pieces, outcomes)
+    def _batches(self, saves: Sequence[Save], after: Event) -> Iterator[SaveBatch]:
+        """Pack a step's blocks into buffers, group by group, so that many small saves take one kernel."""
+        for group_id in self._saved_layouts:
+            capacity = self._downloads.capacity(group_id)
+            batch = SaveBatch(group_id, [], [], after)
+            whole = [Piece(save, each) for save in saves for each in save.job.transfers if each.group_id == group_id]
+            for save, transfer in whole:
+                count = len(transfer.hashes)
+                cuts = [0, *range(capacity - len(batch.block_ids), count, capacity), count]
+                for start, stop in itertools.pairwise(cuts):
+                    if not self._is_open(save):
+                        break
+                    batch.pieces.append(Piece(save, _part(transfer, start, stop, len(batch.block_ids))))
+                    batch.block_ids.extend(transfer.block_ids[start:stop])
+                    if len(batch.block_ids) == capacity:
+                        yield batch
+                        batch = SaveBatch(group_id, [], [], after)
+            if batch.block_ids:
+                yield batch
 
-    def _publish(self, buffer: Buffer, pieces: list[Piece], outcomes: dict[int, Outcome]) -> None:
-        for job, transfer in pieces:
-            with self._attempt(outcomes[job.id]):
-                buffer.wait()
-                outcomes[job.id].add(self._write(job, transfer, buffer.on_host[transfer.group_id]))
-        self._free_buffers.append(buffer)
+    def _run_saves(self) -> None:
+        """Empty the queue. Each batch is on its way from the device while the one before it is published."""
+        in_flight = self._download_next()
+        while in_flight:
+            following = self._download_next()
+            self._publish(*in_flight)
+            in_flight = following or self._download_next()
+
+    def _download_next(self) -> tuple[SaveBatch, PinnedBuffer, Outcome] | None:
+        while self._save_queue:
+            batch = next(self._save_queue[0], None)
+            if batch is None:
+                self._save_queue.popleft()
+                continue
+            buffer = self._downloads.next_buffer()
+            download = Outcome()
+            with self._attempt(download):
+                self._downloads.download(buffer, batch.group_id, batch.block_ids, batch.after)
+            return batch, buffer, download
+        return None
+
+    def _publish(self, batch: SaveBatch, buffer: PinnedBuffer, download: Outcome) -> None:
+        with self._attempt(download):
+            buffer.wait()
+        for save, transfer in batch.pieces:
+            # A save that is open now has had its blocks to itself until they arrived. Any other may have lost them.
+            if not self._is_open(save):
+                continue
+            save.outcome.reason = download.reason
+            if not download.reason:
+                with self._attempt(save.outcome):
+                    save.outcome.add(self._write(save.job, transfer, buffer.layouts[batch.group_id]))
+            self._end_if_done(save)
+
+    def _is_open(self, save: Save) -> bool:
+        return self._saves.get(save.job.id) is save
+
+    def _end_if_done(self, save: Save) -> None:
+        is_done = save.outcome.reason is not None or save.outcome.num_blocks == save.job.num_blocks
+        if is_done and self._saves.pop(save.job.id, None) is not None:
+            self._results.append(JobResult(save.job.id, save.outcome))
+
+
+def make_copier(client: CacheClient, layouts: Mapping[int, KVLayout], stage: int = 0) -> Copier:
+    """Return the copier for one rank's KV, given by cache group, on whichever device it is."""
+    device = next(iter(layouts.values())).device
+    if device.type == "cpu":
+        return DirectCopier(client, layouts, stage)
+    if device.type != "cuda":
+        raise UnsupportedError(f"its KV is on a device of type {device.type}, and not a CPU or CUDA")
+    return StagedCopier(client, layouts, stage, make_stream=lambda: CudaStream(device))
+
+
+def _staged_bytes(table: ChunkTable) -> int:
+    return table.chunks_per_block * (table.chunk_bytes + INDEX_BYTES)
+
+
+def _last_indices(memory: torch.Tensor, count: int) -> torch.Tensor:
+    return memory[len(memory) - count * INDEX_BYTES :].view(torch.int64)
 
 
 def _part(transfer: Transfer, start: int, stop: int, first_index: int = 0) -> Transfer:
@@ -241,31 +310,3 @@ def _part(transfer: Transfer, start: int, stop: int, first_index: int = 0) -> Tr
     priorities = transfer.priorities and transfer.priorities.within(slice(start, stop))
     block_ids = range(first_index, first_index + len(hashes))
     return transfer._replace(hashes=hashes, block_ids=block_ids, priorities=priorities)
-
-
-def reserve(device: torch.device, step: Sequence[StepSize]) -> torch.Tensor | None:
-    """Take a GPU's staging: room for one full step's KV, if that is no more than a quarter of its free memory."""
-    if device.type != "cuda":
-        return None
-    buffer_bytes = _buffer_bytes(BUFFER_BYTES, (size for size, _ in step))
-    num_save_buffers = sum(count // (buffer_bytes // size) + 1 for size, count in step)
-    wanted = (NUM_LOAD_BUFFERS + num_save_buffers) * buffer_bytes
-    allowed = min(wanted, MAX_STAGING_BYTES, torch.cuda.mem_get_info(device)[0] // 4)
-    count = max(allowed // buffer_bytes, NUM_LOAD_BUFFERS + 1)
-    return torch.empty(count * buffer_bytes, dtype=torch.uint8, device=device)
-
-
-def _buffer_bytes(least: int, block_bytes: Iterable[int]) -> int:
-    return -(-max(least, *block_bytes) // 8) * 8  # Whole words.
-
-
-def make_copier(
-    client: CacheClient, layouts: Mapping[int, KVLayout], stage: int = 0, memory: torch.Tensor | None = None
-) -> Copier:
-    """Return the copier for one rank's KV, given by cache group, on whichever device it is. Hosts omit `memory`."""
-    if memory is None:
-        device = next(iter(layouts.values())).device
-        memory = reserve(device, [StepSize(layout.block_bytes, 1) for layout in layouts.values()])
-    if memory is None:
-        return DirectCopier(client, layouts, stage)
-    return StagedCopier(client, layouts, stage, memory=memory, make_stream=lambda: CudaStream(memory.device))

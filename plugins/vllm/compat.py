@@ -133,10 +133,6 @@ def num_unhashed_lookahead_blocks(config: Any) -> int:
     return int(config.num_prefill_lookahead_tokens > getattr(config, "num_hash_lookahead_tokens", 0))
 
 
-def sizes_cache_after_warm_up(config: Any) -> bool:
-    return bool(getattr(config.cache_config, "enable_extensible_kv_cache", False))
-
-
 def skips_saves_in_early_stages(config: Any) -> bool:
     """With speculation, the older of 0.32's two model runners calls `wait_for_save` in the last stage alone."""
     is_pipeline = config.parallel_config.pipeline_parallel_size > 1

@@ -76,6 +76,10 @@ class MooncakeShmConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def requires_kv_delivery(self) -> bool:
         return False
 
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
     @classmethod
     def only_restores_canonical_kv(cls, kv_transfer_config: Any) -> bool:
         return True
@@ -148,6 +152,9 @@ class MooncakeShmConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         """Leave the pool alone: other engines use it, and vLLM calls this for every sleep and pause."""
         self._scheduler.explain_reset()
 
+    def has_pending_block_frees(self) -> bool:
+        return self._scheduler.will_free_blocks()
+
     def has_pending_push_work(self) -> bool:
         return self._scheduler.has_work()
 
@@ -175,10 +182,10 @@ class MooncakeShmConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         super().bind_connector_metadata(connector_metadata)
         if isinstance(connector_metadata, ConnectorMetadata):
             self._worker.begin_step(connector_metadata)
+            self._worker.start_loads(connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        if isinstance(self._connector_metadata, ConnectorMetadata):
-            self._worker.start_loads(self._connector_metadata)
+        """The loads have started. vLLM calls this after the forward pass, and on a GPU they would queue behind it."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         pass

@@ -9,6 +9,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
+from mooncake_conn.settings import Settings
+
+from ..common.copier import CopierMemory
 from ..common.jobs import Adapter, Job, JobResult
 
 
@@ -31,6 +34,7 @@ class WorkerHandshake(KVConnectorHandshakeMetadata):
     shardings: dict[int, HeadSharding] = field(default_factory=dict)  # For the groups with layers in this stage.
     device: str | None = None  # The kind of GPU, where that decides the bytes of KV.
     problem: str | None = None  # Why the engine must not share.
+    memory: CopierMemory = field(default_factory=CopierMemory)  # None is taken if it copies within each step.
 
 
 @dataclass
@@ -40,6 +44,7 @@ class ConnectorMetadata(KVConnectorMetadata):
     step: int = 0
     loads: list[Job] = field(default_factory=list)
     saves: list[Job] = field(default_factory=list)
+    cancelled: list[int] = field(default_factory=list)  # The ids of earlier steps' jobs.
     adapters: set[Adapter] = field(default_factory=set)  # Those of the requests in the forward pass.
     wants_handshake: bool = False
     suspects_weights: bool = False
@@ -58,3 +63,8 @@ class WorkerMetadata(KVConnectorWorkerMetadata):
         results = self.results + other.results
         handshakes = self.handshakes + other.handshakes
         return WorkerMetadata(results, handshakes, self.problem or other.problem)
+
+
+def settle_call(settings: Settings) -> str:
+    """Return the name under which vLLM's worker gets `ConnectorWorker.settle`. An engine may use several pools."""
+    return f"mooncake_conn_settle {settings.pool} {settings.directory}"

@@ -100,6 +100,8 @@ ENGINE_CORE = Caller(_CORE, ("model_executor",))
 SCHEDULER = Caller(_SCHEDULER, ("make_stats", "kv_event_publisher"))
 CALL_WORKERS = Methods(_CORE, ("collective_rpc",))
 RESET_PREFIX_CACHE = Methods(_CACHE_MANAGER, ("reset_prefix_cache",))
+ALLOCATE_BLOCKS = Methods(_CACHE_MANAGER, ("allocate_slots",))
+WAITING_BLOCKS = Fields(_SCHEDULER, ("running", "deferred_frees", "failed_recving_kv_req_ids"))
 EVENT_METADATA = Fields(_CACHE_MANAGER, ("kv_cache_event_metadata",))
 
 # In each worker.

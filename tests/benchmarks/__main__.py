@@ -13,7 +13,6 @@ BENCHMARKS = (
     "scheduler",
     "tiers",
     "tier_scale",
-    "cuda",
 )
 
 names = sys.argv[1:] or BENCHMARKS

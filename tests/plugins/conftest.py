@@ -1,7 +1,7 @@
 """Fixtures for tests of the plugin on vLLM's own scheduler and tensors."""
 
+import functools
 import importlib.util
-import threading
 from contextlib import ExitStack, closing
 
 import pytest
@@ -31,21 +31,13 @@ def make_engine(pool_name, monkeypatch):
 @pytest.fixture
 def use_staging(make_engine, monkeypatch):
     """After a call, new engines copy as on a GPU. It returns the gate that holds their side streams while clear."""
-    import torch
-
     from mooncake_conn_plugins.common import staging
-    from tests.plugins.streams import SlowStream
+    from tests.plugins.streams import Gate, GatedCopier
 
-    gate = threading.Event()
-    gate.set()
+    gate = Gate()
 
-    def use(num_buffers=64, blocks_per_buffer=3):
-        def make_copier(client, layouts, stage, memory):
-            size = blocks_per_buffer * max(layout.block_bytes for layout in layouts.values())
-            sizes = {"buffer_bytes": size, "memory": torch.empty(size * (num_buffers + 2), dtype=torch.uint8)}
-            return staging.StagedCopier(client, layouts, stage, make_stream=lambda: SlowStream(gate), **sizes)
-
-        monkeypatch.setattr(staging, "make_copier", make_copier)
+    def use(**options):
+        monkeypatch.setattr(staging, "make_copier", functools.partial(GatedCopier, gate=gate, **options))
         return gate
 
     yield use

@@ -68,6 +68,8 @@ def run_chaos(engines, pool_name, other_process, seed):
         if rng.random() < 0.15:
             engine, result = rng.choice(results[-4:])
             engine.abort(result.id)
+        if rng.random() < 0.05:
+            rng.choice(engines).reset_prefix_cache(reset_running_requests=True)
         if rng.random() < 0.1:
             evictions.append(other_process.apply_async(evict, [pool_name]))
     for engine in engines:
@@ -88,8 +90,13 @@ def test_every_byte_is_right_and_nothing_is_left(
     make_engine, use_staging, pool_name, other_process, set_up, is_staged, seed
 ):
     if is_staged:
-        use_staging(num_buffers=4)
-    options = {"settings": {"capacity": "1MiB"}, "max_batch_tokens": 40, "num_blocks": 28} | set_up
+        use_staging(max_delay=0.004)
+    options = {
+        "settings": {"capacity": "1MiB"},
+        "max_batch_tokens": 40,
+        "num_blocks": 28,
+        "splits_storage": True,
+    } | set_up
     engines = [make_engine(async_scheduling=is_async, **options) for is_async in (False, True)]
     results = run_chaos(engines, pool_name, other_process, seed)
     assert any(result.num_preemptions for result in results)

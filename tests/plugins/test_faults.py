@@ -1,7 +1,6 @@
 """Things that go wrong between a lookup and a load, or during a save."""
 
 import os
-import time
 from pathlib import Path
 from unittest import mock
 
@@ -10,8 +9,7 @@ import pytest
 from mooncake_conn import Pool
 from mooncake_conn.client import ModelCache
 from mooncake_conn.pool import buffers
-from mooncake_conn_plugins.common import staging
-from tests.plugins.rig import WrongKVError, prompt
+from tests.plugins.rig import prompt
 from tests.plugins.support import (
     assert_nothing_left,
     counts,
@@ -21,7 +19,6 @@ from tests.plugins.support import (
     segments,
     serve,
 )
-from tests.tiers.hosts import wait_until
 
 TOKENS = prompt(100)
 
@@ -127,46 +124,6 @@ def test_an_abort_at_any_stage_leaks_nothing(make_engine, use_staging, shape, nu
     assert_nothing_left(engine)
     assert result.finish_reason == "abort"
     assert hit(engine, prompt(200)) >= 48
-
-
-def test_a_pending_save_whose_request_is_preempted_stores_the_original_bytes(make_engine, use_staging, pool_name):
-    gate = use_staging()
-    engine = make_engine(prefix_caching=False, num_blocks=9)
-    gate.clear()
-    results = [engine.add(prompt(60, seed), max_tokens=60) for seed in range(2)]
-    while not results[0].finish_reason:
-        engine.step()
-    assert results[1].num_preemptions and not counts(engine)["saved_blocks"]
-    gate.set()
-    wait_until(lambda: segments(pool_name, prompt(60, seed=1), 2), "the saves")
-    engine.run()
-    assert [hit(make_engine(), prompt(60, seed)) for seed in range(2)] == [48, 48]
-
-
-def test_that_test_fails_without_the_guard_against_preemption(make_engine, use_staging, pool_name, monkeypatch):
-    """The guard is that a save gathers its blocks within its step. Here the side stream gathers them later."""
-    gather, download = staging.Buffer.gather, staging.Buffer.download
-    monkeypatch.setattr(staging.Buffer, "gather", lambda buffer, *blocks: setattr(buffer, "blocks", blocks))
-    monkeypatch.setattr(staging.Buffer, "download", lambda it, *size: (gather(it, *it.blocks), download(it, *size)))
-    with pytest.raises(WrongKVError):
-        test_a_pending_save_whose_request_is_preempted_stores_the_original_bytes(make_engine, use_staging, pool_name)
-
-
-def test_saves_that_find_staging_full_are_tried_again_while_the_request_runs(make_engine, use_staging, pool_name):
-    gate = use_staging(num_buffers=1, blocks_per_buffer=2)
-    engine = make_engine()
-    gate.clear()
-    result = engine.add(TOKENS, max_tokens=1000)
-    engine.step()
-    gate.set()
-    while not segments(pool_name, TOKENS, 5):
-        assert not result.finish_reason
-        time.sleep(0.01)
-        engine.step()
-    engine.abort(result.id)
-    engine.run()
-    assert faults(engine)["skipped_saves staging"] >= 4
-    assert hit(engine, TOKENS) == 96
 
 
 def test_everything_deleted_under_two_engines_recovers_into_one_pool(make_engine, either_copier, pool_name):

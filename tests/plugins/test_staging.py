@@ -1,10 +1,10 @@
 """The staged copies, with torch alone: on CPU tensors with a slow side stream, and on a GPU if there is one."""
 
+import functools
 import itertools
 import os
 import subprocess
 import sys
-import threading
 import time
 
 import pytest
@@ -16,12 +16,14 @@ from tests.conftest import require_module
 require_module("torch")
 
 import torch  # noqa: E402
+from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 from mooncake_conn_plugins.common import staging  # noqa: E402
 from mooncake_conn_plugins.common.copier import DirectCopier  # noqa: E402
 from mooncake_conn_plugins.common.jobs import Job  # noqa: E402
 from mooncake_conn_plugins.common.layout import KVLayout, Layer, check_round_trip  # noqa: E402
-from tests.plugins.streams import SlowStream  # noqa: E402
+from mooncake_conn_plugins.common.streams import CudaStream, ThreadStream  # noqa: E402
+from tests.plugins.streams import Gate, GatedCopier  # noqa: E402
 
 SIZES = {"L": 3, "B": 40, "H": 4, "N": 16, "C": 32}
 HASHES = [os.urandom(32) for _ in range(20)]
@@ -29,24 +31,26 @@ on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", 
 
 
 class Rank:
-    """A KV cache in one of vLLM's layouts, and its copier."""
+    """A KV cache in one of vLLM's layouts, with a storage for each layer, and its copier."""
 
-    def __init__(self, client, device, layout="LBHNC", is_staged=True, num_buffers=16, **sizes):
+    def __init__(self, client, device, layout="LBHNC", is_staged=True, blocks_per_buffer=3, **sizes):
         sizes = SIZES | sizes
         memory = torch.randn([sizes[axis] for axis in layout], device=device).to(torch.bfloat16)
         self.kv = memory.permute([layout.index(axis) for axis in "LBHNC"])
-        self.layers = {str(i): Layer(each, sizes["H"], each[0].nbytes) for i, each in enumerate(self.kv)}
+        self.layers = {
+            str(i): Layer(torch.from_dlpack(each), sizes["H"], each[0].nbytes) for i, each in enumerate(self.kv)
+        }
         self.layout = KVLayout.of(self.layers, tokens_first=layout.index("N") < layout.index("H"))
-        self.gate = threading.Event()
-        self.gate.set()
-        make_stream = (
-            (lambda: SlowStream(self.gate)) if device == "cpu" else (lambda: staging.CudaStream(memory.device))
-        )
-        size = 3 * self.layout.block_bytes
-        room = torch.empty(size * (num_buffers + 2), dtype=torch.uint8, device=device)
-        options = {"make_stream": make_stream, "buffer_bytes": size, "memory": room}
+        self.gate = Gate()
         groups = {0: self.layout}
-        self.copier = staging.StagedCopier(client, groups, **options) if is_staged else DirectCopier(client, groups)
+        if not is_staged:
+            self.copier = DirectCopier(client, groups)
+        elif device == "cpu":
+            self.copier = GatedCopier(client, groups, gate=self.gate, blocks_per_buffer=blocks_per_buffer)
+        else:
+            size = (blocks_per_buffer * self.layout.block_bytes + self.layout.block_bytes // 2) // 8 * 8
+            make_stream = functools.partial(CudaStream, memory.device)
+            self.copier = staging.StagedCopier(client, groups, make_stream=make_stream, buffer_bytes=size)
         self._ids = itertools.count()
 
     def job(self, hashes, block_ids):
@@ -82,7 +86,6 @@ def test_blocks_arrive_whole_and_no_other_is_touched(client, device, layout, con
     reader.copier.load(reader.job(HASHES, targets))
     assert reader.results() == [(20, None)]
     assert torch.equal(reader.kv, expected)
-    assert len(reader.layout.bundles) == 1  # One kernel moves all layers.
 
 
 @on_each_device
@@ -97,17 +100,41 @@ def test_staged_and_direct_copies_store_the_same_bytes(client, device, layout):
 
 
 @on_each_device
-def test_blocks_may_be_reused_as_soon_as_a_save_has_been_asked_for(client, device):
-    rank = Rank(client, device)
-    original = rank.kv[:, :20].clone()
-    rank.gate.clear()
+def test_a_block_that_is_larger_than_the_devices_buffer_passes_in_pieces(client, device):
+    rank = Rank(client, device, blocks_per_buffer=0)
+    assert rank.copier.memory.device_bytes <= rank.layout.block_bytes
     rank.copier.save([rank.job(HASHES, range(20))])
-    rank.kv.zero_()
-    rank.gate.set()
     assert rank.results() == [(20, None)]
-    rank.copier.load(rank.job(HASHES, range(20)))
+    rank.copier.load(rank.job(HASHES, range(20, 40)))
     assert rank.results() == [(20, None)]
-    assert torch.equal(rank.kv[:, :20], original)
+    assert torch.equal(rank.kv[:, 20:], rank.kv[:, :20])
+
+
+@on_each_device
+def test_unlike_layers_in_allocations_of_their_own_arrive_whole(client, device):
+    rank = Rank(client, device)
+    tensors = [torch.randn(40, 1, 16, content, device=device) for content in (164, 33, 164, 33)]
+    layout = KVLayout.of({str(i): Layer(each, 1, each[0].nbytes) for i, each in enumerate(tensors)})
+    make_stream = ThreadStream if device == "cpu" else functools.partial(CudaStream, layout.device)
+    rank.copier = staging.StagedCopier(client, {0: layout}, make_stream=make_stream, buffer_bytes=1 << 17)
+    expected = [torch.cat([each[:20], each[:20]]) for each in tensors]
+    rank.copier.save([rank.job(HASHES, range(20))])
+    assert rank.results() == [(20, None)]
+    rank.copier.load(rank.job(HASHES, range(20, 40)))
+    assert rank.results() == [(20, None)]
+    assert all(map(torch.equal, tensors, expected))
+
+
+@pytest.mark.parametrize("block_id", [-1, 40])
+def test_a_block_outside_the_cache_is_an_error_and_touches_nothing(client, block_id):
+    rank = Rank(client, "cpu")
+    original = rank.kv.clone()
+    rank.copier.save([rank.job(HASHES[:1], [0])])
+    assert rank.results() == [(1, None)]
+    rank.copier.save([rank.job(HASHES[1:2], [block_id])])
+    rank.copier.load(rank.job(HASHES[:1], [block_id]))
+    assert rank.results(2) == [(0, "error")] * 2
+    assert torch.equal(rank.kv, original)
 
 
 @on_each_device
@@ -122,17 +149,87 @@ def test_a_load_stops_at_the_first_missing_block(client, device):
     assert torch.equal(rank.kv, expected)
 
 
-def test_a_stuck_device_holds_no_caller_and_staging_stays_bounded(client):
-    rank = Rank(client, "cpu", num_buffers=2)
+def test_a_stuck_device_holds_no_caller_and_loses_no_save(client):
+    rank = Rank(client, "cpu")
     rank.copier.save([rank.job(HASHES[:2], range(2))])
     assert rank.results() == [(2, None)]
     rank.gate.clear()
     rank.copier.save([rank.job(HASHES[2:], range(2, 20))])
     rank.copier.load(rank.job(HASHES[:2], [30, 31]))
-    time.sleep(0.05)
+    rank.copier.drain(timeout=0.05)
     assert rank.copier.take_results() == []
     rank.gate.set()
-    assert sorted(rank.results(2), key=str) == [(2, None), (6, "staging")]
+    assert sorted(rank.results(2)) == [(2, None), (18, None)]
+
+
+def test_a_cancelled_save_ends_at_once_and_publishes_nothing_of_its_blocks_next_owner(client):
+    rank = Rank(client, "cpu")
+    rank.gate.clear()
+    cancelled, kept = rank.job(HASHES[:10], range(10)), rank.job(HASHES[10:], range(10, 20))
+    rank.copier.save([cancelled, kept])
+    rank.copier.drain(timeout=0.05)  # Its first blocks are now in flight.
+    rank.copier.cancel([cancelled.id, 1000])
+    assert rank.results() == [(0, "cancelled")]
+    rank.kv[:, :10] = 0
+    rank.copier.drain()
+    assert rank.results() == [(10, None)]
+    for block_hash in HASHES[:10]:
+        rank.copier.load(rank.job([block_hash], [30]))
+    assert rank.results(10) == [(0, "missing")] * 10
+
+
+def test_a_cancelled_load_writes_nothing_after_its_result(client):
+    rank = Rank(client, "cpu")
+    rank.copier.save([rank.job(HASHES, range(20))])
+    assert rank.results() == [(20, None)]
+    expected = rank.kv.clone()
+    rank.gate.clear()
+    job = rank.job(HASHES, range(20, 40))
+    rank.copier.load(job)
+    rank.copier.cancel([job.id])
+    rank.gate.set()
+    ((count, reason),) = rank.results()
+    assert count <= 6 and reason == "cancelled"
+    expected[:, 20 : 20 + count] = expected[:, :count]
+    rank.copier.close()
+    assert torch.equal(rank.kv, expected)
+
+
+class Launches(TorchDispatchMode):
+    """Lists the calling thread's torch operations, less those that only make a view."""
+
+    def __init__(self, names):
+        super().__init__()
+        self.names = names
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if not operation.is_view:
+            self.names.append(operation.__name__.partition(".")[0])
+        return operation(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("num_layers", [1, 80])
+def test_a_batch_takes_one_kernel_for_any_number_of_layers_and_none_on_the_models_thread(client, num_layers):
+    on_streams, on_caller = [], []
+
+    class CountingStream(ThreadStream):
+        def run(self, after, work):
+            def counted():
+                with Launches(on_streams):
+                    work()
+
+            return super().run(after, counted)
+
+    rank = Rank(client, "cpu", is_staged=False, L=num_layers, C=4)
+    assert len(rank.layout.bundles) == num_layers
+    rank.copier = staging.StagedCopier(client, {0: rank.layout}, make_stream=CountingStream, buffer_bytes=1 << 20)
+    with Launches(on_caller):
+        rank.copier.save([rank.job([block_hash], [index]) for index, block_hash in enumerate(HASHES)])
+        assert rank.results(20) == [(1, None)] * 20
+        rank.copier.load(rank.job(HASHES, range(20, 40)))
+        assert rank.results() == [(20, None)]
+    assert on_caller == []
+    assert on_streams == ["copy_", "index_select", "copy_", "copy_", "copy_", "index_copy_"]
 
 
 @pytest.mark.cuda
@@ -153,21 +250,23 @@ def test_neither_copy_waits_for_a_busy_compute_stream_and_a_load_comes_after_it(
     assert torch.equal(rank.kv[:, 30:33], original)
 
 
-@pytest.mark.parametrize(
-    ("block_mib", "step_mib", "free_mib", "expected_mib"),
-    [
-        (2, 256, 8000, 352),
-        (20, 400, 8000, 736),
-        (2, 4096, 8000, 1024),
-        (2, 4096, 1024, 256),
-        (2, 256, 100, 96),
-        (100, 100, 100, 300),
-    ],
-)
-def test_staging_holds_a_step_within_its_bounds(monkeypatch, block_mib, step_mib, free_mib, expected_mib):
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free_mib << 20, 0))
-    monkeypatch.setattr(torch, "empty", lambda count, **options: count)
-    assert staging.reserve(torch.device("cuda", 1), [(block_mib << 20, step_mib // block_mib)]) == expected_mib << 20
+@pytest.mark.parametrize(("block_kib", "pinned_mib"), [(256, 128), (2048, 128), (31 << 10, 128), (100 << 10, 512)])
+def test_the_devices_memory_is_the_same_for_any_block_and_pinned_memory_is_bounded(client, block_kib, pinned_mib):
+    tensor = torch.empty(3, 1, 16, block_kib * 64, dtype=torch.uint8)  # No page of these is ever touched.
+    layout = KVLayout.of({"0": Layer(tensor, 1, block_kib << 10)})
+    allocations = []
+
+    class Allocations(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            result = operation(*args, **(kwargs or {}))
+            if operation.__name__.startswith("empty"):
+                allocations.append(result.nbytes)
+            return result
+
+    with Allocations():
+        copier = staging.StagedCopier(client, {0: layout, 1: layout}, make_stream=ThreadStream)
+    assert copier.memory == (64 << 20, pinned_mib << 20)
+    assert sum(allocations) == sum(copier.memory)
 
 
 def test_it_imports_without_vllm():

@@ -47,6 +47,9 @@ class Handshake:
             return  # vLLM shakes hands again after a sleep.
         self.is_done = True
         self._facts = _merge_facts(workers)
+        memory = max(worker.memory for worker in workers)
+        if memory.pinned_bytes:
+            self.remark = f"{memory.describe()} {self.remark}".strip()
         try:
             self._check(workers)
             self._groups = self._lay_out_groups(workers)

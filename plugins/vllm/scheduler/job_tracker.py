@@ -1,8 +1,7 @@
 """The jobs under way. A job ends when every rank has reported it."""
 
-import itertools
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from mooncake_conn.client import Outcome, SavePlan
@@ -21,13 +20,16 @@ class InflightLoad:
     outcomes: list[Outcome] = field(default_factory=list)
 
 
-@dataclass
+@dataclass(eq=False)
 class InflightSave:
     job: Job
     state: RequestState
     plan: SavePlan
     start: int  # These two count hashes.
     end: int
+    is_spare: bool = False  # Its blocks serve only hits that end before the prompt does.
+    is_awaited: bool = False  # A decoder needs its blocks.
+    gave_way: bool = False  # It was cancelled, because requests needed its blocks.
     outcomes: list[Outcome] = field(default_factory=list)
 
 
@@ -37,7 +39,7 @@ InflightJob = InflightLoad | InflightSave
 class JobTracker:
     def __init__(self, num_ranks: int) -> None:
         self._num_ranks = num_ranks
-        self._ids = itertools.count()
+        self.next_id = 0
         self._inflight: dict[int, InflightJob] = {}
         self._unsent: list[InflightJob] = []
         self._await_until = 0.0
@@ -46,8 +48,9 @@ class JobTracker:
         return len(self._inflight)
 
     def new_job(self, state: RequestState) -> Job:
+        self.next_id += 1
         return Job(
-            id=next(self._ids),
+            id=self.next_id - 1,
             request_id=state.request.request_id,
             namespace=state.prefix.namespace,
             adapter=state.adapter,
@@ -68,8 +71,12 @@ class JobTracker:
     def awaits_results(self) -> bool:
         return bool(self._inflight) and time.monotonic() < self._await_until
 
-    def on_results(self, results: Iterable[JobResult]) -> Iterator[tuple[InflightJob, Outcome]]:
-        """Yield the jobs that these results end, each with its outcome over all ranks."""
+    def loads(self) -> list[InflightLoad]:
+        return [each for each in self._inflight.values() if isinstance(each, InflightLoad)]
+
+    def on_results(self, results: Iterable[JobResult]) -> list[tuple[InflightJob, Outcome]]:
+        """Return the jobs that these results end, each with its outcome over all ranks."""
+        ended = []
         for job_id, outcome in results:
             inflight = self._inflight.get(job_id)
             if inflight is None:
@@ -77,4 +84,5 @@ class JobTracker:
             inflight.outcomes.append(outcome)
             if len(inflight.outcomes) == self._num_ranks:
                 del self._inflight[job_id]
-                yield inflight, combine_ranks(inflight.outcomes)
+                ended.append((inflight, combine_ranks(inflight.outcomes)))
+        return ended

@@ -27,6 +27,7 @@ class RequestState:
     max_load_tokens: int = sys.maxsize  # Beyond what vLLM's own cache has.
     max_save_tokens: int = sys.maxsize  # From the start of the prompt.
     may_save: bool = True
+    num_holds: int = 0  # Its saves that hold blocks.
 
     # Its progress. A preemption starts it over, with a new lookup and new saves.
     num_preemptions: int = 0
@@ -60,10 +61,13 @@ class RequestState:
     def start_over_if_preempted(self) -> None:
         if self.num_preemptions != self.request.num_preemptions:
             self.num_preemptions = self.request.num_preemptions
-            self.num_planned = 0
-            self.is_admitted = False
-            self.has_loaded = False
-            self.has_prefetched = False
+            self.start_over()
+
+    def start_over(self) -> None:
+        self.num_planned = 0
+        self.is_admitted = False
+        self.has_loaded = False
+        self.has_prefetched = False
 
 
 class Admission:

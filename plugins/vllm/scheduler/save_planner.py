@@ -4,10 +4,11 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mooncake_conn.client import BlockIds, Outcome, Stats
+from mooncake_conn.client import BlockIds, Outcome, SavePlan, Stats
 from mooncake_conn.errors import MissReason
 
 from .. import compat
+from .block_holds import BlockHolds
 from .boundary_states import BoundaryStates
 from .job_tracker import InflightSave, JobTracker
 from .kv_events import KVEventPublisher
@@ -15,11 +16,14 @@ from .request_state import RequestState
 
 
 class SavePlanner:
-    """A save names only blocks that its request holds in this step, and the workers copy them within the step."""
+    """A save names blocks that have their final KV after this step. On a GPU it holds them until it has ended."""
 
-    def __init__(self, config: Any, jobs: JobTracker, events: KVEventPublisher, stats: Stats) -> None:
+    def __init__(
+        self, config: Any, jobs: JobTracker, holds: BlockHolds, events: KVEventPublisher, stats: Stats
+    ) -> None:
         self._config = config
         self._jobs = jobs
+        self._holds = holds
         self._events = events
         self._stats = stats
         self._boundary_states = BoundaryStates()
@@ -50,12 +54,14 @@ class SavePlanner:
 
     def on_save_ended(self, save: InflightSave, outcome: Outcome) -> None:
         state = save.state
+        if save.gave_way and outcome.reason == MissReason.CANCELLED:
+            outcome.reason = MissReason.STAGING
+            if not save.is_spare:  # Try again in a later step, with the blocks that the request then holds.
+                state.num_planned = min(state.num_planned, save.start)
         self._stats.count_save(outcome, save.job.num_blocks)
         state.cache.end_save(save.plan, has_stored=outcome.num_blocks > 0)
-        if outcome.reason == MissReason.STAGING:
-            # Try again in a later step, with the blocks that the request then holds.
-            state.num_planned = min(state.num_planned, save.start)
         if outcome.num_blocks:
+            state.num_announced = min(state.num_announced, save.start)  # Saves end in any order.
             self._events.announce(state, save.end)
 
     def on_bad_blocks(self, step: int) -> None:
@@ -68,6 +74,7 @@ class SavePlanner:
 
     def on_finished(self, state: RequestState) -> None:
         self._boundary_states.forget(state)
+        self._holds.on_finished(state)
 
     def _bar_saves_on_foreign_loads(self, output: Any, admitted: Sequence[RequestState], step: int) -> None:
         """Another connector's synchronous load enters vLLM's own cache before anyone knows whether it failed."""
@@ -94,14 +101,46 @@ class SavePlanner:
 
     def _start_save(self, state: RequestState, blocks: Mapping[int, BlockIds], end: int) -> None:
         start = state.num_planned
-        plan = state.cache.plan_save(state.update_prefix(), blocks, start, end, state.prompt_end)
+        prefix = state.update_prefix()
+        # Spare blocks get a job of their own, which can give way without leaving a hole in the prompt.
+        blocks, spare_blocks = _split_spare(state, blocks) if self._holds.are_needed else (blocks, {})
+        plan = state.cache.plan_save(prefix, blocks, start, end, state.prompt_end)
         state.num_planned = end
         if plan:
-            job = self._jobs.new_job(state)
-            job.transfers = plan.transfers
-            self._jobs.start(InflightSave(job, state, plan, start, end))
-        elif not state.prefix.num_open_saves:
+            self._start_job(state, plan, start, end)
+        spare_plan = state.cache.plan_save(prefix, spare_blocks, start, end, None) if spare_blocks else None
+        if spare_plan:
+            self._start_job(state, spare_plan, start, end, is_spare=True)
+        if not prefix.num_open_saves:
             self._events.announce(state, end)
+
+    def _start_job(self, state: RequestState, plan: SavePlan, start: int, end: int, *, is_spare: bool = False) -> None:
+        job = self._jobs.new_job(state)
+        job.transfers = plan.transfers
+        save = InflightSave(job, state, plan, start, end, is_spare, is_awaited=self._is_prefill(state) and not is_spare)
+        self._holds.hold(save)
+        self._jobs.start(save)
+
+    def _is_prefill(self, state: RequestState) -> bool:
+        """Return whether the request is computed for a decoder elsewhere."""
+        params = state.request.kv_transfer_params
+        is_handed_over = isinstance(params, dict) and bool(params.get("do_remote_decode"))
+        return is_handed_over or not self._config.kv_transfer_config.is_kv_consumer
+
+
+def _split_spare(
+    state: RequestState, blocks: Mapping[int, BlockIds]
+) -> tuple[dict[int, BlockIds], dict[int, BlockIds]]:
+    """Set apart the sliding blocks before the prompt's last window. Only a prompt that branches off reads them."""
+    main = dict(blocks)
+    spare: dict[int, BlockIds] = {}
+    for layout in state.cache.groups:
+        first_needed = layout.group.needed(state.prompt_end - state.prompt_end % state.cache.alignment).start
+        offered = blocks.get(layout.id)
+        if offered and min(offered) < first_needed and not layout.is_recurrent:
+            spare[layout.id] = {index: each for index, each in offered.items() if index < first_needed}
+            main[layout.id] = {index: each for index, each in offered.items() if index >= first_needed}
+    return main, spare
 
 
 def _attention_blocks(state: RequestState, tables: Sequence[Sequence[int]], end: int) -> dict[int, BlockIds]:

@@ -10,13 +10,16 @@ from mooncake_conn.errors import REPEAT_AFTER_SECONDS, logger
 from mooncake_conn.settings import Settings
 
 from .. import compat, patches
+from ..log import explain
 from ..metadata import ConnectorMetadata, WorkerHandshake, WorkerMetadata
+from .block_holds import BlockHolds
 from .handshake import Handshake
-from .job_tracker import InflightLoad, JobTracker
+from .job_tracker import InflightLoad, InflightSave, JobTracker
 from .kv_events import KVEventPublisher
 from .load_planner import LoadPlanner
 from .prefill_claims import PrefillClaims
 from .request_state import Admission, RequestState
+from .resets import Resets
 from .save_planner import SavePlanner
 
 MAX_STEPS_WITHOUT_HANDSHAKE = 100
@@ -32,7 +35,9 @@ class ConnectorScheduler:
         self._events = KVEventPublisher(config)
         self._claims = PrefillClaims(config, cache_config, settings)
         self._loads = LoadPlanner(config, cache_config, self._jobs, self._claims, stats)
-        self._saves = SavePlanner(config, self._jobs, self._events, stats)
+        self._holds = BlockHolds(config)
+        self._saves = SavePlanner(config, self._jobs, self._holds, self._events, stats)
+        self._resets = Resets(settings, self._jobs, self._holds)
         self._states: dict[str, RequestState] = {}
         self._admitted: list[RequestState] = []  # In the step that is being built.
         self._metadata = ConnectorMetadata(step=1, follows_idle=True)  # Of that step.
@@ -47,9 +52,12 @@ class ConnectorScheduler:
         patches.RESET_PREFIX_CACHE.wrap(cache_manager, self._reset_prefix_cache)
         self._core = patches.ENGINE_CORE.require()
         patches.CALL_WORKERS.wrap(self._core, self._call_workers)
+        self._holds.bind(cache_manager)
+        self._resets.bind(self._core, cache_manager)
         self._events.bind(cache_manager)
 
     def on_handshake(self, workers: Sequence[WorkerHandshake]) -> None:
+        self._holds.are_needed = any(worker.memory.pinned_bytes for worker in workers)
         self.handshake.on_handshake(workers)
 
     def stop(self, reason: str) -> None:
@@ -104,6 +112,7 @@ class ConnectorScheduler:
     def plan_step(self, output: Any) -> None:
         admitted = self._admitted
         self._admitted = []
+        self._metadata.cancelled = self._holds.give_way(self._states)
         if self._client.model_cache is None:
             return
         for request_id in output.num_scheduled_tokens:
@@ -126,11 +135,15 @@ class ConnectorScheduler:
         return metadata
 
     def on_worker_output(self, output: WorkerMetadata) -> None:
+        ended = self._jobs.on_results(output.results)
+        for inflight, _ in ended:  # First of all, so that no error of ours can keep blocks from vLLM.
+            if isinstance(inflight, InflightSave):
+                self._holds.release(inflight)
         if output.handshakes:
             self.on_handshake(output.handshakes)
         if output.problem:
             self.stop(output.problem)
-        for inflight, outcome in self._jobs.on_results(output.results):
+        for inflight, outcome in ended:
             if isinstance(inflight, InflightLoad):
                 self._loads.on_load_ended(inflight, outcome)
             else:
@@ -143,6 +156,10 @@ class ConnectorScheduler:
     def has_work(self) -> bool:
         """Return whether the engine should take a step even with no request."""
         return not self.handshake.is_done or self._jobs.awaits_results()
+
+    def will_free_blocks(self) -> bool:
+        """Return whether vLLM should wait for saves to end, instead of preempting a request."""
+        return self._holds.keeps_blocks_from_requests()
 
     def take_stats(self) -> dict[str, Any] | None:
         return self._client.take_stats(is_reproducible=self.handshake.is_reproducible)
@@ -168,6 +185,10 @@ class ConnectorScheduler:
 
     def _reset_prefix_cache(self, reset: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
         """People reset vLLM's prefix cache after changing weights. Checking them now spares the next request."""
+        try:
+            self._resets.prepare(self._states.values(), self.on_worker_output)
+        except Exception as error:
+            self.stop(explain(error))
         is_done = reset(*args, **kwargs)
         if is_done:
             self._reset_step = self._metadata.step

@@ -17,10 +17,12 @@ from ...common.jobs import Job, JobResult
 from ...common.layout import KVLayout, Layer, check_round_trip
 from .. import compat, patches, verdict
 from ..log import explain
-from ..metadata import ConnectorMetadata, WorkerHandshake, WorkerMetadata
+from ..metadata import ConnectorMetadata, WorkerHandshake, WorkerMetadata, settle_call
 from . import fingerprint
 from .lora import LoadedAdapters
 from .weight_monitor import OUT_OF_MEMORY, WeightMonitor
+
+SETTLE_SECONDS = 1.0  # How long a reset waits for saves before it cancels them.
 
 
 class EndedLoads(NamedTuple):
@@ -43,9 +45,10 @@ class ConnectorWorker:
         self._monitor: WeightMonitor | None = None
         self._are_weights_checked = True
         self._adapters = LoadedAdapters()
-        self._step_sizes: dict[int, staging.StepSize] = {}
-        self._staging_memory: torch.Tensor | None = None
         self._loads: dict[int, Job] = {}
+        self._saves: set[int] = set()
+        self._first_wanted_job = 0  # A reset has ended the jobs before this one.
+        self._settled_requests: set[str] = set()  # It has ended their loads, and vLLM is yet to hear of that.
         self._output = WorkerMetadata()
 
     # Starting and stopping.
@@ -58,7 +61,7 @@ class ConnectorWorker:
             self._stop(error)
 
     def handshake(self) -> WorkerHandshake:
-        """Finish starting. This comes after vLLM's warm-up, which leaves the GPU's memory as it will stay."""
+        """Finish starting. This comes after vLLM's warm-up, and after it has sized its KV cache."""
         if not self._copier and not self._handshake.problem:
             try:
                 self._start_copier()
@@ -71,12 +74,31 @@ class ConnectorWorker:
             self._copier.close()
         self._client.close()
 
+    def settle(self, next_job_id: int) -> WorkerMetadata:
+        """End all jobs, between two steps. Afterwards none of their blocks is written, or read to be published."""
+        self._first_wanted_job = next_job_id  # A step in flight may still bring some.
+        if self._copier:
+            self._copier.cancel(self._loads)
+            self._copier.drain(SETTLE_SECONDS)
+            self._copier.cancel(self._saves)
+            self._copier.drain()
+            self._output.results += self._copier.take_results()
+        for job_id, outcome in self._output.results:
+            self._saves.discard(job_id)
+            if job_id in self._loads:  # Its blocks are taken away, also if it has filled them.
+                self._settled_requests.add(self._loads.pop(job_id).request_id)
+                outcome.num_blocks = 0
+                outcome.reason = MissReason.CANCELLED
+        return self.take_output() or WorkerMetadata()
+
     # Each step.
 
     def begin_step(self, metadata: ConnectorMetadata) -> None:
         """This comes before the forward pass."""
         if metadata.wants_handshake:
             self._output.handshakes.append(self.handshake())
+        if metadata.cancelled and self._copier:
+            self._copier.cancel(metadata.cancelled)
         if not self._monitor:
             return
         if metadata.suspects_weights:
@@ -103,6 +125,7 @@ class ConnectorWorker:
         if jobs and self._copier:
             try:
                 self._copier.save(jobs)
+                self._saves.update(job.id for job in jobs)
             except Exception as error:
                 self._stop(error)
                 for job in jobs:
@@ -111,8 +134,10 @@ class ConnectorWorker:
     def take_ended_loads(self) -> EndedLoads:
         if self._copier:
             self._output.results += self._copier.take_results()
-        ended = EndedLoads(set(), set(), set())
+        ended = EndedLoads(set(self._settled_requests), set(self._settled_requests), set())
+        self._settled_requests.clear()
         for job_id, outcome in self._output.results:
+            self._saves.discard(job_id)
             job = self._loads.pop(job_id, None)
             if job is None:
                 continue
@@ -143,6 +168,8 @@ class ConnectorWorker:
         """Return whether a job may run. One that may not has failed."""
         if not self._copier or self._handshake.problem:
             self._fail(job, MissReason.OFF)
+        elif job.id < self._first_wanted_job:
+            self._fail(job, MissReason.CANCELLED)
         elif not self._are_weights_checked:
             self._fail(job, MissReason.UNCHECKED)
         elif not is_adapter_right:
@@ -173,15 +200,15 @@ class ConnectorWorker:
             if group.specs:
                 self._describe_group(group_id, group, tensors)
         self._handshake.device = fingerprint.device_fact([tensors[name] for name in specs])
-        if compat.sizes_cache_after_warm_up(self._config):
-            self._reserve_staging()  # Now, since vLLM will give all that is free then to its KV cache.
         if self._copier:
             self._copier.close()
             self._output.results += self._copier.take_results()
+            self._copier = None  # Its memory is free before the next one takes as much.
             self._start_copier()
 
     def _meet_model(self) -> None:
         worker = patches.WORKER.require()
+        setattr(worker, settle_call(self._client.settings), self.settle)
         self._model = worker.get_model()
         self._handshake.shm_id = self._client.shm_id()
         self._monitor = WeightMonitor(worker, self._config)
@@ -199,8 +226,6 @@ class ConnectorWorker:
         handshake.shardings[group_id] = sharding._replace(block_bytes=block_bytes)
         for name, facts in fingerprint.layer_facts(group, tensors, sharding.num_shards, self._config).items():
             handshake.facts.setdefault(name, {})[f"stage {handshake.stage} group {group_id}"] = facts
-        num_blocks = -(-self._config.scheduler_config.max_num_batched_tokens // group.block_size)
-        self._step_sizes[group_id] = staging.StepSize(block_bytes, num_blocks)
 
     def _start_copier(self) -> None:
         if not self._layers:
@@ -221,13 +246,8 @@ class ConnectorWorker:
             layouts[group_id] = layout
         if self._monitor:
             self._monitor.start()
-        self._reserve_staging()
-        self._copier = staging.make_copier(self._client, layouts, self._handshake.stage, self._staging_memory)
-
-    def _reserve_staging(self) -> None:
-        if self._staging_memory is None:
-            device = next(layer.tensor.device for layers in self._layers.values() for layer in layers.values())
-            self._staging_memory = staging.reserve(device, list(self._step_sizes.values()))
+        self._copier = staging.make_copier(self._client, layouts, self._handshake.stage)
+        self._handshake.memory = self._copier.memory
 
 
 def describe_layer(tensor: torch.Tensor, spec: Any) -> Layer:

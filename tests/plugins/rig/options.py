@@ -50,6 +50,7 @@ class Options:
     backend: str = "FLASH_ATTN"
     layout: str = "LBHNC"
     kernel_block_size: int | None = None
+    splits_storage: bool = False  # each layer has a storage of its own, as in the extensible KV cache of 0.34 and 0.35
 
     tp: int = 1
     pp: int = 1

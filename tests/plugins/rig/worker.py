@@ -29,6 +29,11 @@ def sent(message):
     return pickle.loads(pickle.dumps(message))
 
 
+def in_own_storage(tensor):
+    """The same memory, in a storage that spans only this tensor. vLLM makes those through DLPack too."""
+    return torch.from_dlpack(tensor.view(torch.uint8)).view(tensor.dtype)
+
+
 def process_group(rank, size):
     return SimpleNamespace(
         rank=rank, rank_in_group=rank, world_size=size, is_first_rank=rank == 0, is_last_rank=rank == size - 1
@@ -80,6 +85,9 @@ class Worker:
     def update_weights(self): ...
     def sleep(self): ...
     def wake_up(self): ...
+    def synchronize_device(self): ...
+    def reset_mm_cache(self): ...
+    def reset_encoder_cache(self): ...
 
     def apply_model(self, function):
         return function(self.model)
@@ -144,6 +152,8 @@ class Worker:
         ]
         layout = self.config.cache_config.get_resolved_kv_cache_layout()
         self.kv_caches = allocate_kv_cache(cache_config, torch.device("cpu"), layout, kernel_sizes)
+        if options.splits_storage:
+            self.kv_caches = {name: in_own_storage(tensor) for name, tensor in self.kv_caches.items()}
         num_blocks, self.caches = cache_config.num_blocks, []
         for index, group in enumerate(groups):
             for name in group.layer_names:
@@ -257,7 +267,11 @@ class RigExecutor(Executor):
         return True
 
     def collective_rpc(self, method, timeout=None, args=(), kwargs=None):
-        return [sent(getattr(worker, method)(*sent(args), **(kwargs or {}))) for worker in self.workers]
+        answers = [sent(getattr(worker, method)(*sent(args), **(kwargs or {}))) for worker in self.workers]
+        for answer in answers:
+            if isinstance(answer, WorkerMetadata):
+                self.unanswered_jobs -= Counter(result.job_id for result in answer.results)
+        return answers
 
     def execute_model(self, scheduler_output, non_block=True):
         outputs = self.collective_rpc("execute", args=(scheduler_output, self.new_blocks))
