@@ -73,7 +73,7 @@ def new_chain(length):
 
 def add_ratio(report, name, samples, hard, easy, target=None):
     hard_ms, easy_ms = (sorted(samples[side])[len(samples[side]) // 2] * 1e3 for side in (hard, easy))
-    detail = f"{hard_ms:.3g} ms against {easy_ms:.3g}"
+    detail = f"{hard_ms:.1f} ms against {easy_ms:.1f}"
     report.add(name, ratios(samples[hard], samples[easy]), target, detail=detail)
 
 
