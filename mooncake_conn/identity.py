@@ -64,11 +64,20 @@ def differences(ours: Mapping[str, object], theirs: Mapping[str, object], fixes:
         fix = printable(fixes.get(name, _GENERAL_FIX))
         if name == "weights" and (_has_model_id(ours) or _has_model_id(theirs)):
             fix = "if the weights are the same, give every engine the same 'model_id', or none"
-        if name == "hash block size" and ours.get("block size") != theirs.get("block size"):
-            continue
         for path, mine, other in _differing_leaves(str(name), ours.get(name), theirs.get(name)):
-            found.append(Difference(printable(path), _show(mine), _show(other), fix))
+            if not _is_consequence(path, ours, theirs):
+                found.append(Difference(printable(path), _show(mine), _show(other), fix))
     return found
+
+
+def _is_consequence(path: str, ours: Mapping[str, object], theirs: Mapping[str, object]) -> bool:
+    """Return whether a fact differs only because another one does, which is the one that people can change."""
+    if path == SEED_FACT:
+        # Without the variable, the algorithm chooses the seed.
+        is_unset = all(facts.get(SEED_FACT) in ("default", "random") for facts in (ours, theirs))
+        return is_unset and ours.get(ALGORITHM_FACT) != theirs.get(ALGORITHM_FACT)
+    is_of_block_size = path == "hash block size" or path.endswith((".block_size", ".kernel block"))
+    return is_of_block_size and ours.get("block size") != theirs.get("block size")
 
 
 def _has_model_id(facts: Mapping[str, object]) -> bool:

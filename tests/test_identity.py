@@ -1,6 +1,6 @@
 import pytest
 
-from mooncake_conn.identity import MAX_FACTS_BYTES, SEED_FACT, differences, namespace_digest
+from mooncake_conn.identity import ALGORITHM_FACT, MAX_FACTS_BYTES, SEED_FACT, differences, namespace_digest
 
 
 def test_the_order_of_facts_does_not_matter():
@@ -45,3 +45,19 @@ def test_another_process_cannot_write_control_characters_or_long_text_to_the_log
     (difference,) = differences({}, {"a\nb": "\x1b[2J" + "x" * 10_000}, {"a\nb": "\x1b"})
     assert str(difference).isprintable()
     assert len(str(difference)) < 300
+
+
+def test_a_seed_that_is_unset_in_both_is_not_blamed_for_the_algorithm():
+    sha256 = {ALGORITHM_FACT: "sha256", SEED_FACT: "default"}
+    for seed, named in {"random": [ALGORITHM_FACT], "digest 12": [ALGORITHM_FACT, SEED_FACT]}.items():
+        found = differences(sha256, {ALGORITHM_FACT: "xxhash", SEED_FACT: seed}, {})
+        assert [each.fact for each in found] == named
+
+
+def test_a_kernel_block_is_named_only_if_the_block_size_does_not_explain_it():
+    def facts(block_size, kernel_block):
+        layers = {"0": {"block_size": block_size, "kernel block": [kernel_block, 64]}}
+        return {"block size": block_size, "hash block size": block_size, "layers": layers}
+
+    assert [each.fact for each in differences(facts(32, 32), facts(128, 128), {})] == ["block size"]
+    assert [each.fact for each in differences(facts(32, 32), facts(32, 16), {})] == ["layers.0.kernel block"]

@@ -206,7 +206,7 @@ def _check_owners(directory: Directory) -> Iterator[Finding]:
 def _named(engines: Sequence[dict[str, Any]]) -> str:
     processes: dict[str, list[str]] = {}
     for engine in engines:
-        processes.setdefault(engine["model"], []).append(f"pid {engine['pid']} on {engine['host']}")
+        processes.setdefault(engine["model"], []).append(engine["name"])
     return ", ".join(f"{name} ({', '.join(where)})" for name, where in processes.items())
 
 

@@ -11,12 +11,13 @@ import numpy as np
 
 from ..errors import printable
 from ..identity import MODEL_DIGEST_BYTES, Fixes
-from ..pool.directory import SHM_PATH, Directory, list_pools
+from ..pool.directory import SHM_PATH, TABLE_NAME, Directory, list_pools
 from ..pool.records import Record, read_records
 from ..pool.slots import Slots
 from ..pool.store import Store
 from ..pool.table import DamagedTableError
-from ..settings import Settings
+from ..pool.tally import Benefit, read_benefits
+from ..settings import MAX_CAPACITY_BYTES, Settings
 from .output import CommandError
 
 T = TypeVar("T")
@@ -24,7 +25,9 @@ T = TypeVar("T")
 
 def pool_exists(settings: Settings) -> bool:
     directory = Directory(settings)
-    return os.path.isdir(directory.path) and bool(directory.names())
+    if not os.path.isdir(directory.path):
+        return False
+    return directory.exists(TABLE_NAME) or bool(directory.names())
 
 
 def explain_no_pool(settings: Settings) -> str:
@@ -81,6 +84,7 @@ class Model:
     records: list[Record] = field(default_factory=list)
     num_blocks: int = 0
     num_bytes: int = 0
+    benefit: Benefit | None = None  # None unless an engine has counted it.
 
     @property
     def facts(self) -> Mapping[str, object]:
@@ -101,6 +105,15 @@ class Model:
     @property
     def name(self) -> str:
         return ", ".join(self.names)
+
+    @property
+    def block_size(self) -> int | None:
+        # Engines of release 0.1.0 record only the size of a hash's block.
+        return self.recorded_count("block_size") or self.recorded_count("hash_block_size")
+
+    def recorded_count(self, name: str) -> int | None:
+        counts = (typed(record.engine, name, int) or 0 for record in self.records)
+        return next((count for count in counts if 0 < count < MAX_CAPACITY_BYTES), None)
 
     @property
     def short_id(self) -> str:
@@ -126,6 +139,9 @@ def read_models(slots: Slots) -> list[Model]:
     for record in sorted(read_records(slots), key=lambda record: not record.is_live):
         if record.is_live or record.model in models:
             models.setdefault(record.model, Model(record.model)).records.append(record)
+    benefits = read_benefits(slots)
+    for digest, model in models.items():
+        model.benefit = benefits.get(digest)
     return sorted(models.values(), key=lambda model: -model.num_bytes)
 
 
@@ -134,6 +150,8 @@ def _describe_engine(record: Record) -> dict[str, Any]:
     started = typed(engine, "started", float) or typed(engine, "started", int) or time.time()
     return {
         "model": typed(engine, "model", str),
+        "name": record.engine_name,
+        "port": typed(engine, "port", int),
         "pid": typed(engine, "pid", int),
         "host": typed(engine, "host", str),
         "role": typed(engine, "role", str),

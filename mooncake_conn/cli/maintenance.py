@@ -102,6 +102,7 @@ def clear(options: Namespace, settings: Settings) -> int:
         "removed": False,
         "blocks": 0,
         "returned_bytes": 0,
+        "saving_engines": 0,
     }
     # After a reboot the pool is gone, but its tiers can still be cleared.
     if urls and not pool_exists(settings) and options.model is None and not options.tiers:
@@ -138,6 +139,14 @@ def clear(options: Namespace, settings: Settings) -> int:
         num_engines = sum(len(each.engines) for each in models)
         if options.remove and num_engines:
             notes.append(f"It had {counted(num_engines, 'live engine')}, whose next request creates it again.")
+        num_saving = sum(_saves(engine) for each in models for engine in each.engines)
+        report["saving_engines"] = num_saving
+        if num_saving:
+            notes.append(
+                f"These blocks come back when a prompt repeats: {counted(num_saving, 'live engine')} can publish them "
+                "again from the engine's own prefix cache. To erase them for good, stop those "
+                "requests, reset the prefix cache of each engine or restart it, and clear once more."
+            )
     except DamagedTableError:
         if not options.remove or options.tiers or options.tier:
             raise
@@ -149,6 +158,10 @@ def clear(options: Namespace, settings: Settings) -> int:
     done = f"Removed {pool}" if options.remove else f"Cleared {counted(num_blocks, 'block')} of {pool}"
     summary = f"{done}. The host got {format_size(num_bytes)} back."
     return _end_clearing(options, settings, urls, model, report, summary, *notes)
+
+
+def _saves(engine: dict[str, object]) -> bool:
+    return not engine["problem"] and engine["role"] != "kv_consumer"
 
 
 def _end_clearing(

@@ -13,8 +13,12 @@ from ..errors import printable
 from ..pool.directory import SHM_PATH
 from ..pool.table import Field
 from ..settings import Settings, format_size
-from .inspect import attached, chosen_pools, explain_no_pool, read_models, require_folder
+from .inspect import Model, attached, chosen_pools, explain_no_pool, read_models, require_folder
 from .output import MAX_TEXT, CommandError, conclude, console, counted, duration, table
+
+# What fits one screen.
+MAX_SHOWN_MODELS = 3
+MAX_SHOWN_ENGINES = 8
 
 
 def status(options: Namespace, settings: Settings) -> int:
@@ -77,17 +81,25 @@ def _read_pool(settings: Settings) -> dict[str, Any]:
             "hit_rate": hit / asked if asked else None,
             "evictions": header[Field.EVICTIONS],
             "oldest_block_seconds": oldest,
-            "models": [
-                {
-                    "id": model.digest.hex(),
-                    "name": model.name,
-                    "blocks": model.num_blocks,
-                    "bytes": model.num_bytes,
-                }
-                for model in models
-            ],
+            "models": list(map(_describe_model, models)),
             "engines": [engine for model in models for engine in model.engines],
         }
+
+
+def _describe_model(model: Model) -> dict[str, Any]:
+    benefit = model.benefit
+    return {
+        "id": model.digest.hex(),
+        "name": model.name,
+        "blocks": model.num_blocks,
+        "bytes": model.num_bytes,
+        "block_size": model.block_size,
+        "bytes_per_token": model.recorded_count("bytes_per_token"),
+        "asked_tokens": benefit and benefit.total.asked_tokens,
+        "hit_tokens": benefit and benefit.total.hit_tokens,
+        "recent_requests": benefit and benefit.recent.num_requests,
+        "recent_hit_rate": benefit and benefit.recent.hit_rate,
+    }
 
 
 def _draw_pool(pool: dict[str, Any], folder: str) -> Iterator[RenderableType]:
@@ -105,24 +117,49 @@ def _draw_pool(pool: dict[str, Any], folder: str) -> Iterator[RenderableType]:
     yield f"  Hit rate   {hits if pool['asked_tokens'] else 'no engine has asked yet'}"
     yield f"  Evictions  {pool['evictions']:,}"
     yield f"  Engines    {len(pool['engines'])}"
-    if pool["models"]:
-        rows = [(m["id"][:8], m["name"], f"{m['blocks']:,}", format_size(m["bytes"])) for m in pool["models"]]
-        yield from ("", table(("Model", "Name", ">Blocks", ">Memory"), rows))
-    if pool["engines"]:
-        yield from (
-            "",
-            table(
-                ("Model", "Engine", "Role", ">TP", ">Up", "Cache"),
-                map(_engine_row, pool["engines"]),
-            ),
-        )
+    yield from _draw_models(pool)
+    yield from _draw_engines(pool["engines"])
     ids = {engine["model"]: engine["model_id"] for engine in pool["engines"]}
     if any(engine["problem"] or engine["model_id"] != ids[engine["model"]] for engine in pool["engines"]):
         yield from ("", "Not every engine shares. `doctor`, with the same options, says why.")
 
 
+def _draw_models(pool: dict[str, Any]) -> Iterator[RenderableType]:
+    """Describe the largest models, those with a live engine first."""
+    live_ids = {engine["model_id"] for engine in pool["engines"]}
+    models = sorted(pool["models"], key=lambda model: model["id"] not in live_ids)
+    for model in models[:MAX_SHOWN_MODELS]:
+        yield ""
+        yield Text(f"Model {model['id'][:8]}  {printable(model['name'], MAX_TEXT)}", "bold")
+        if model["recent_hit_rate"] is not None:
+            requests = counted(model["recent_requests"], "request")
+            yield f"  Saved      computing {counted(model['hit_tokens'], 'token')}"
+            yield f"  Hit rate   {model['recent_hit_rate']:.1%} over the last {requests}"
+        yield f"  Holds      {_describe_blocks(model)}"
+    if len(models) > MAX_SHOWN_MODELS:
+        yield from ("", f"--json lists {counted(len(models) - MAX_SHOWN_MODELS, 'more model')}.")
+
+
+def _describe_blocks(model: dict[str, Any]) -> str:
+    text = f"{counted(model['blocks'], 'block')} in {format_size(model['bytes'])}"
+    if model["block_size"]:
+        text += f"; block size {model['block_size']}"
+    if model["bytes_per_token"]:
+        text += f", {format_size(model['bytes_per_token'])} per token"
+    return text
+
+
+def _draw_engines(engines: list[dict[str, Any]]) -> Iterator[RenderableType]:
+    if engines:
+        # If some are left out, they should not be the ones whose cache is off.
+        shown = sorted(engines, key=lambda engine: not engine["problem"])[:MAX_SHOWN_ENGINES]
+        yield ""
+        yield table(("Engine", ">PID", "Model", "Role", ">TP", ">Up", "Cache"), map(_engine_row, shown))
+    if len(engines) > MAX_SHOWN_ENGINES:
+        yield f"--json lists {counted(len(engines) - MAX_SHOWN_ENGINES, 'more engine')}."
+
+
 def _engine_row(engine: dict[str, Any]) -> tuple[object, ...]:
-    where = f"pid {engine['pid']} on {engine['host']}"
     state = "off" if engine["problem"] else "on"
     uptime = duration(engine["uptime_seconds"])
-    return engine["model_id"][:8], where, engine["role"], engine["tp"], uptime, state
+    return engine["name"], engine["pid"], engine["model_id"][:8], engine["role"], engine["tp"], uptime, state

@@ -79,7 +79,8 @@ class CacheClient:
 
     def take_stats(self, *, is_reproducible: bool = True) -> dict[str, Any] | None:
         """Return the counters' increases and the gauges, or None if there is nothing new."""
-        return self.stats.take(is_sharing=self.model_cache is not None, is_reproducible=is_reproducible)
+        is_sharing = self.model_cache is not None
+        return self.stats.take(is_sharing=is_sharing, is_reproducible=is_reproducible, drift=self._registration.drift)
 
     # Any process's calls. They are safe on any thread.
 

@@ -80,6 +80,12 @@ class ModelLayout:
         """The memory that the shortest possible hit takes in the pool."""
         return sum(len(each.group.needed(self.alignment)) * each.pool_bytes for each in self.groups)
 
+    @property
+    def bytes_per_hash(self) -> float:
+        """The KV that one more hash's tokens add. A recurrent state does not grow with them."""
+        growing = [each for each in self.groups if not each.is_recurrent]
+        return sum(each.num_shards * sum(each.block_bytes.values()) / each.group.stride for each in growing)
+
     def _make_index(self, namespace: bytes) -> PrefixIndex:
         layouts = [[each.namespaces(namespace, count) for count in each.shard_counts] for each in self.groups]
         return PrefixIndex([each.group for each in self.groups], layouts)

@@ -1,6 +1,7 @@
 """An engine's record in the pool, and what its log says at start-up of whom it can share with."""
 
 import os
+import re
 import socket
 import time
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,7 @@ from ..pool.slots import Slots
 from ..pool.store import Store
 from ..settings import format_size
 from .layout import ModelLayout
+from .neighbours import DriftMonitor, has_drifted, is_sharing, pools_with_twins
 
 MAX_NAMED_NEIGHBOURS = 3
 MAX_NAMED_DIFFERENCES = 4
@@ -32,10 +34,13 @@ class EngineInfo:
     media_path: str | None = None  # The model's path, if the host's hashes of media cover it.
     fixes: Fixes = field(default_factory=dict)
     remark: str = ""  # Whole sentences that end the start-up line.
+    port: int | None = None  # Where its server listens, if it has one.
+    data_parallel_rank: int | None = None  # If several engines are behind that port.
 
 
 class Registration:
     def __init__(self, store: Store) -> None:
+        self.drift: DriftMonitor | None = None  # None unless the engine shares.
         self._store = store
         self._started = time.time()
 
@@ -43,21 +48,27 @@ class Registration:
         namespace = namespace_digest(facts)
         description = self._describe(facts, engine, problem=None)
         description["hash_block_size"] = engine.hash_block_size
+        if engine.hash_block_size:
+            description["block_size"] = engine.hash_block_size * layout.alignment
+            description["bytes_per_token"] = round(layout.bytes_per_hash / engine.hash_block_size) or None
         description["block_bytes"] = layout.least_hit_bytes
         description["groups"] = [
             vars(each.group) | {"namespaces": each.namespaces(namespace, each.num_shards)} for each in layout.groups
         ]
         record = Record(namespace, dict(facts), description)
-        self._store.join(record)
+        is_first = self.drift is None
+        self.drift = DriftMonitor(record)
+        self._store.join(record, keeps_tally=True)
         with self._store.attempt() as slots:
             if not slots:
                 return
             if slots.can_hold(layout.least_hit_bytes):
-                self._greet(slots, record, facts, engine)
+                self._greet(slots, record, facts, engine, looks_elsewhere=is_first)
             else:
                 self._warn_pool_too_small(slots, layout)
 
     def join_with_problem(self, facts: Mapping[str, Any], engine: EngineInfo, problem: str) -> None:
+        self.drift = None
         self._store.join(Record(namespace_digest(facts), dict(facts), self._describe(facts, engine, problem)))
 
     def _describe(self, facts: Mapping[str, Any], engine: EngineInfo, problem: str | None) -> dict[str, Any]:
@@ -66,6 +77,8 @@ class Registration:
             "model": engine.model,
             "pid": os.getpid(),
             "host": socket.gethostname(),
+            "port": engine.port,
+            "dp_rank": engine.data_parallel_rank,
             "started": self._started,
             "role": engine.role,
             "tp": engine.tensor_parallel_size,
@@ -79,24 +92,31 @@ class Registration:
             description["path"] = engine.media_path
         return description
 
-    def _greet(self, slots: Slots, ours: Record, facts: Mapping[str, Any], engine: EngineInfo) -> None:
+    def _greet(
+        self, slots: Slots, ours: Record, facts: Mapping[str, Any], engine: EngineInfo, *, looks_elsewhere: bool
+    ) -> None:
         live = [record for record in read_records(slots) if record.is_live]
         others = [record for record in live if record.engine.get("started") != self._started]
         twins = [record for record in others if record.model == ours.model]
-        num_engines = sum(not record.engine.get("problem") for record in twins)
+        num_engines = sum(map(is_sharing, twins))
+        other_pools = list(pools_with_twins(self._store, ours)) if looks_elsewhere and not num_engines else []
+        block_size = ours.engine.get("block_size")
         rows = slots.table.rows
         num_blocks = int((rows.blocks() & (rows.model == int.from_bytes(ours.model, "little"))).sum())
         logger.info(
-            "Sharing KV through pool %r (capacity %s, %s hashes) with %s and %s already there.%s",
+            "Sharing KV through pool %r (capacity %s, %s hashes) with %s and %s already there.%s%s%s",
             self._store.settings.pool,
             format_size(slots.table.capacity),
             printable(engine.hash_algorithm),
             _counted(num_engines, "other engine"),
             _counted(num_blocks, "block"),
+            f" The block size is {block_size} tokens." if block_size else "",
+            _mention_pools(other_pools),
             engine.remark and f" {engine.remark}",
         )
+        _warn_of_mistyped_pool(self._store.settings.pool, other_pools)
         _warn_media_path_mismatch(engine, twins)
-        self._warn_identity_mismatch(facts, engine, [record for record in others if record.model != ours.model])
+        self._warn_identity_mismatch(facts, engine, [record for record in others if has_drifted(ours, record)])
 
     def _warn_pool_too_small(self, slots: Slots, layout: ModelLayout) -> None:
         logger.warning(
@@ -115,14 +135,11 @@ class Registration:
         for record in one_for_each_model.values():
             if not isinstance(record.facts, Mapping):
                 continue
-            if record.facts.get("weights") != facts["weights"] and record.engine.get("model") != engine.model:
-                continue
             found = differences(facts, record.facts, engine.fixes)
             # Layers differ whenever a setting does, and the setting is what people can change.
             found = [each for each in found if not each.fact.startswith("layers")] or found
             named = "; ".join(map(str, found[:MAX_NAMED_DIFFERENCES]))
-            who = printable(f"pid {record.engine.get('pid')} on {record.engine.get('host')}")
-            clauses.append(f"With {who}: {named}.")
+            clauses.append(f"With {printable(record.engine_name)}: {named}.")
         if clauses:
             logger.warning(
                 "This engine cannot share KV with %s of the same weights or name. %s %s lists it all.",
@@ -130,6 +147,28 @@ class Registration:
                 " ".join(clauses[:MAX_NAMED_NEIGHBOURS]),
                 self._store.settings.command("doctor"),
             )
+
+
+def _mention_pools(pools: Sequence[str]) -> str:
+    if not pools:
+        return ""
+    named = " or ".join(map(repr, pools[:MAX_NAMED_NEIGHBOURS]))
+    return f" It could share with an equal engine if its 'pool' were {named}."
+
+
+def _warn_of_mistyped_pool(ours: str, others: Sequence[str]) -> None:
+    """Tenants' pools are apart on purpose, but hardly two whose names differ only in case or punctuation."""
+
+    def letters(name: str) -> str:
+        return re.sub(r"[\W_]", "", name.lower())
+
+    lookalikes = [name for name in others if letters(name) == letters(ours)]
+    if lookalikes:
+        logger.warning(
+            "This engine is alone in pool %r, and an equal engine is in pool %r. To share, give both one 'pool'.",
+            ours,
+            lookalikes[0],
+        )
 
 
 def _warn_media_path_mismatch(engine: EngineInfo, twins: Sequence[Record]) -> None:

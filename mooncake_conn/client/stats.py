@@ -8,9 +8,10 @@ from ..counters import CounterKey, Counters
 from ..errors import FaultLog, MissReason
 from ..pool.lease import Outcome
 from ..pool.store import Store
-from ..pool.table import Field
+from ..pool.tally import Counts
 from ..settings import Settings
 from ..tiers import mover
+from .neighbours import DriftMonitor
 
 GAUGE_SECONDS = 1.0
 
@@ -43,6 +44,7 @@ COUNTERS = _ENGINE_COUNTERS | mover.COUNTERS
 GAUGES = {
     "sharing": "1 while the engine uses the pool.",
     "unreproducible": "1 if no other process can compute this engine's block hashes.",
+    "mismatched_engines": "Live engines in the pool that have this one's weights or name, and cannot share with it.",
     "pool_used_bytes": "Memory that the pool owns on this host.",
     "pool_capacity_bytes": "Memory that the pool may own on this host.",
 }
@@ -91,14 +93,17 @@ class Stats:
         self._gauges_due = 0.0
 
     def count_asked(self, num_tokens: int) -> None:
-        self._count_tokens("asked_tokens", Field.ASKED_TOKENS, num_tokens)
+        """Count one request, with the tokens that the engine's own cache lacks."""
+        self.counters.add("asked_tokens", num_tokens)
+        self._store.count(Counts(num_requests=1, asked_tokens=num_tokens))
 
     def count_load(self, outcome: Outcome, num_hit_tokens: int) -> None:
         """Count a load, with its outcome over all ranks."""
         self._count_copy("load", outcome)
         if outcome.reason:
             self.counters.add("failed_loads", 1, outcome.reason.value)
-        self._count_tokens("hit_tokens", Field.HIT_TOKENS, num_hit_tokens)
+        self.counters.add("hit_tokens", num_hit_tokens)
+        self._store.count(Counts(hit_tokens=num_hit_tokens))
 
     def count_save(self, outcome: Outcome, num_planned_blocks: int) -> None:
         """Count a save, with its outcome over all ranks."""
@@ -128,7 +133,7 @@ class Stats:
         if give_up:
             self.counters.add("abandoned_waits", 1, give_up.value)
 
-    def take(self, *, is_sharing: bool, is_reproducible: bool) -> dict[str, Any] | None:
+    def take(self, *, is_sharing: bool, is_reproducible: bool, drift: DriftMonitor | None) -> dict[str, Any] | None:
         """Return `counters` and `gauges` as plain data. A counter's key is its name, then its label if it has one."""
         if not self.counters and time.monotonic() < self._gauges_due:
             return None
@@ -139,6 +144,7 @@ class Stats:
                 gauges["sharing"] = int(is_sharing)
                 gauges["pool_used_bytes"] = slots.table.used_bytes
                 gauges["pool_capacity_bytes"] = slots.table.capacity
+                gauges["mismatched_engines"] = drift.count(slots) if drift else 0
         increases = self.counters.take()
         if not increases and gauges == self._gauges:
             return None
@@ -151,9 +157,3 @@ class Stats:
         self.counters.add(f"{direction}_seconds", outcome.seconds)
         if outcome.reason in _WARNINGS:
             self._faults.warn(outcome.reason, _WARNINGS[outcome.reason])
-
-    def _count_tokens(self, name: str, pool_total: Field, num_tokens: int) -> None:
-        self.counters.add(name, num_tokens)
-        with self._store.attempt() as slots:
-            if slots:
-                slots.table.header[pool_total] += num_tokens

@@ -35,7 +35,8 @@ def slot_name(generation: int, slot: int) -> str:
 def list_pools(directory: str | None) -> list[str]:
     pattern = re.compile(rf"mckv\.({POOL_NAME.pattern})\.{TABLE_NAME}")
     with contextlib.suppress(FileNotFoundError):
-        matches = map(pattern.fullmatch, os.listdir(directory or SHM_PATH))
+        tables = [name for name in os.listdir(directory or SHM_PATH) if name.endswith(TABLE_NAME)]
+        matches = map(pattern.fullmatch, tables)
         return sorted(match[1] for match in matches if match)
     return []
 

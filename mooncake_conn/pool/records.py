@@ -41,22 +41,37 @@ class Record:
         fixes = self.engine.get("fixes")
         return fixes if isinstance(fixes, dict) else {}
 
+    @property
+    def engine_name(self) -> str:
+        """What an operator knows the engine by: its port, if it has one."""
+        port = self.engine.get("port")
+        rank = self.engine.get("dp_rank")
+        name = f"pid {self.engine.get('pid')}" if port is None else f"port {port}"
+        if rank is not None:
+            name += f" rank {rank}"
+        return f"{name} on {self.engine.get('host')}"
+
 
 def write_record(slots: Slots, record: Record) -> File | None:
     """Store a record if there is room. It counts as live until the returned file is closed."""
     slots.table.check_rows()
     drop_unneeded_records(slots)
-    content = cbor2.dumps({"facts": record.facts, "engine": record.engine})
+    return store_record(slots, record.namespace, cbor2.dumps({"facts": record.facts, "engine": record.engine}))
+
+
+def store_record(slots: Slots, namespace: bytes, content: bytes) -> File | None:
+    """Publish a payload in a slot that is never evicted, and return its file, locked exclusively."""
     table = slots.table
     with contextlib.ExitStack() as files:
         size = segment.slot_bytes(len(content))
         for slot, file in slots.claim([size], table.header[Field.CLOCK] + 1, files, table.capacity):
-            table.rows.label(slot, record.namespace, b"", is_record=True)
+            table.rows.label(slot, namespace, b"", is_record=True)
             memory = kept_mapping(file)
-            key = segment.key_of(record.namespace, b"")
+            key = segment.key_of(namespace, b"")
             segment.begin(memory, key, len(content)).data[:] = content
+            memory[segment.content_bytes(len(content)) :] = 0  # A tally counts here.
             segment.seal(memory, key)
-            table.rows.publish(slot, int(namespace_key(record.namespace)))
+            table.rows.publish(slot, int(namespace_key(namespace)))
             table.header[Field.RECORD_CHANGES] += 1
             files.pop_all()
             return file
@@ -68,7 +83,7 @@ def has_record(slots: Slots, namespace: bytes) -> bool:
 
 
 def read_records(slots: Slots) -> list[Record]:
-    records = [read_record(slots, slot) for slot in _record_slots(slots)]
+    records = [read_record(slots, slot) for slot in record_slots(slots)]
     return [record for record in records if record]
 
 
@@ -100,10 +115,10 @@ def read_record(slots: Slots, slot: int) -> Record | None:
 def drop_unneeded_records(slots: Slots) -> None:
     """Of the records that no process holds, keep one for each namespace whose model still has blocks."""
     rows = slots.table.rows
-    record_slots = _record_slots(slots)
-    has_blocks = np.isin(rows.model[record_slots], rows.model[rows.blocks()])
+    listed = record_slots(slots)
+    has_blocks = np.isin(rows.model[listed], rows.model[rows.blocks()])
     kept = set()
-    for slot, is_needed in zip(record_slots, has_blocks.tolist(), strict=True):
+    for slot, is_needed in zip(listed, has_blocks.tolist(), strict=True):
         namespace, _ = rows.label_of(slot)
         if is_needed and namespace not in kept:
             kept.add(namespace)
@@ -118,6 +133,7 @@ def drop_unneeded_records(slots: Slots) -> None:
                 slots.release(claim, timeout=0)  # If that fails, the slot is the next victim.
 
 
-def _record_slots(slots: Slots) -> list[int]:
+def record_slots(slots: Slots) -> list[int]:
     rows = slots.table.rows
-    return list(np.flatnonzero((rows.is_record != 0) & (rows.key != 0)).tolist())
+    marked = np.flatnonzero(rows.is_record != 0)
+    return list(marked[rows.key[marked] != 0].tolist())

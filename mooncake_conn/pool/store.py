@@ -31,6 +31,7 @@ from .table import (
     Keys,
     Table,
 )
+from .tally import Counts, Tally
 
 WATCH_SECONDS = 1.0
 RETRY_SECONDS = 1.0
@@ -51,6 +52,7 @@ class Store:
 
     _membership: Record | None
     _held_record: File | None
+    _tally: Tally | None
     _rejoin_after: float
     _watch_ends: threading.Event | None
 
@@ -65,6 +67,7 @@ class Store:
         self._capacity: int | None = None  # The last one seen, for rebuilding a deleted pool.
         self._generation: int | None = None
         self._retry_after = 0.0
+        self._keeps_tally = False
         self._start_in_this_process()
         _stores.add(self)
 
@@ -75,13 +78,10 @@ class Store:
                 self._detach()
             if self._slots is None:
                 self._slots = self._open()
-            if self._membership and self._held_record is None and time.monotonic() >= self._rejoin_after:
+            has_joined = self._held_record and (self._tally or not self._keeps_tally)
+            if self._membership and not has_joined and time.monotonic() >= self._rejoin_after:
                 self._rejoin_after = time.monotonic() + RETRY_SECONDS
-                try:
-                    self._held_record = write_record(self._slots, self._membership)
-                except DamagedTableError:
-                    self._detach()  # Opening it again rebuilds it.
-                    raise
+                self._rejoin(self._slots, self._membership)
             if self._watch_ends is None:
                 self._watch_ends = threading.Event()
                 arguments = (weakref.ref(self), self._watch_ends)
@@ -112,14 +112,24 @@ class Store:
         except OSError as error:
             self._warn_of(error)
 
-    def join(self, record: Record | None) -> None:
+    def join(self, record: Record | None, *, keeps_tally: bool = False) -> None:
         """Register as a live engine in this pool, and in any that replaces it. None unregisters."""
         with self._lock:
             self._leave()
             self._membership = record
+            self._keeps_tally = keeps_tally
         if record:
             with self.attempt():
                 pass
+
+    def count(self, counts: Counts) -> None:
+        """Add to the statistics of the pool, and of the model that this process has joined with."""
+        with self.attempt() as slots, self._lock:
+            if slots:
+                slots.table.header[Field.ASKED_TOKENS] += counts.asked_tokens
+                slots.table.header[Field.HIT_TOKENS] += counts.hit_tokens
+            if slots and self._tally:
+                self._tally.add(counts)
 
     def present(self, namespaces: Sequence[bytes], keys: Keys) -> NDArray[np.bool_]:
         """Return which blocks the table lists in all of the namespaces. Changes nothing."""
@@ -182,6 +192,15 @@ class Store:
         self._capacity = table.capacity
         return slots
 
+    def _rejoin(self, slots: Slots, record: Record) -> None:
+        try:
+            self._held_record = self._held_record or write_record(slots, record)
+            if self._held_record and self._keeps_tally:
+                self._tally = Tally.open(slots, record.model)
+        except DamagedTableError:
+            self._detach()  # Opening it again rebuilds it.
+            raise
+
     def _is_stale(self) -> bool:
         if self._slots is None:
             return False
@@ -197,11 +216,13 @@ class Store:
             drop_kept_mappings()
 
     def _leave(self) -> None:
-        held = self._held_record
+        held = (self._held_record, self._tally)
         self._held_record = None
+        self._tally = None
         self._rejoin_after = 0.0
-        if held:
-            held.close()
+        for each in held:
+            if each:
+                each.close()
 
     def _let_go_if_deleted(self) -> None:
         """Release a deleted pool's files, which an idle process would otherwise keep in memory."""
@@ -214,6 +235,7 @@ class Store:
         self._lock = threading.RLock()
         self._watch_ends = None
         self._held_record = None
+        self._tally = None
         self._rejoin_after = 0.0
         self._membership = None
 

@@ -15,6 +15,8 @@ from . import CONNECTOR_NAME, patches
 # Set on the model's configuration, which travels to every process of the engine. It is True if prefix caching is off
 # only because the user said so, and missing if we did not see the configuration being built.
 USER_DISABLED_CACHING = "mooncake_conn_user_disabled_caching"
+# Set there too, since only the server's own process knows its port.
+SERVER_PORT = "mooncake_conn_server_port"
 
 # These refuse our connector only while their weights load, which is too late to step aside.
 _REFUSING_ARCHITECTURES = ("Step5",)
@@ -58,6 +60,7 @@ def catch_up() -> None:
         config.model_config.multimodal_config.enable_mm_embeds = args.enable_mm_embeds
         config._resolve_mm_embedding_inputs()
     _note_who_disabled_caching(config, args, type(args).create_engine_config)
+    setattr(config.model_config, SERVER_PORT, patches.server_port())
 
 
 def _resolve_media_inputs(resolve: Callable[[Any], None], config: Any) -> None:
@@ -101,6 +104,7 @@ def _create_config(create: Callable[..., Any], args: Any, *rest: Any, **options:
         _warn("--kv-offloading-size replaces the connector. To use both, list them under a MultiConnector")
         return config
     _note_who_disabled_caching(config, original_args, create_from)
+    setattr(config.model_config, SERVER_PORT, patches.server_port())
     return config
 
 

@@ -4,6 +4,7 @@ Each is a guard. If a name in these tables has gone, using its entry raises, and
 entry point imports this file in every vLLM process, so it imports only the standard library.
 """
 
+import argparse
 import functools
 import inspect
 import operator
@@ -147,6 +148,19 @@ VERDICT_SETTINGS = Fields(
         "model_config.runner_type",
     ),
 )
+
+
+def server_port() -> int | None:
+    """Return the port of the server that is building its configuration. It names the engine, and guards nothing."""
+    frame = inspect.currentframe()
+    while frame:
+        if "args" in frame.f_code.co_varnames + frame.f_code.co_cellvars:
+            args = frame.f_locals.get("args")
+            if isinstance(args, argparse.Namespace) and hasattr(args, "port"):
+                has_no_port = getattr(args, "uds", None) or getattr(args, "headless", False)
+                return None if has_no_port else args.port or None
+        frame = frame.f_back
+    return None
 
 
 def _wrapped(method: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:

@@ -47,3 +47,13 @@ def test_each_model_is_looked_up_with_its_own_hashing_and_groups(cli, pool, join
 
 def test_a_missing_file_is_named(cli, tmp_path):
     assert f"{tmp_path}/none.json: No such file" in cli.error("hash", tmp_path / "none.json")
+
+
+def test_hashes_have_the_engines_block_size_unless_one_is_given(cli, join):
+    join(hash_block_size=128)
+    text = cli("hash", *range(300))
+    assert "2 blocks of 128" in text and block_hashes(range(300), 128)[1].hex() in text and "--block-size" not in text
+    text = cli("hash", "--block-size", 16, *range(300))
+    assert "18 blocks of 16" in text and "add --block-size 128" in text
+    join({"weights": "other"}, hash_block_size=32)
+    assert "add --block-size 32 or 128" in cli("hash", *range(300))

@@ -27,6 +27,19 @@ def test_the_figures_are_the_pools_own(cli, pool, pool_dir, join):
     assert "25.0% (1,000 of 4,000 tokens)" in text and "13, the oldest from 3 h ago" in text and "pid 7 on box" in text
 
 
+def test_a_crowded_pool_fits_one_screen_and_shows_the_engine_that_is_off(cli, pool, join):
+    for number in range(6):
+        fill(pool, f"past model {number}", 1)
+    for number in range(16):
+        join(port=8000 + number, problem="It is broken." if number == 15 else None)
+    text = cli("status")
+    assert len(text.splitlines()) <= 40 and max(map(len, text.splitlines())) <= 80
+    assert all(part in text for part in ("llama", "port 8015 on box", "4 more models", "8 more engines"))
+    (report,) = cli.json("status")["pools"]
+    assert (len(report["models"]), len(report["engines"])) == (7, 16)
+    assert {(model["block_size"], model["recent_hit_rate"]) for model in report["models"]} == {(None, None)}
+
+
 def test_evictions_are_counted_in_posix_shared_memory(pool_name):
     with Pool(pool_name, 12 * BLOCK_BYTES) as pool:
         fill(pool, "old")

@@ -14,6 +14,7 @@ from mooncake_conn.identity import ALGORITHM_FACT, SEED_FACT
 from ...common.errors import UnsupportedError
 from .. import compat, verdict
 from ..fixes import FIXES, HASH_FIXES
+from ..launch import SERVER_PORT
 from ..metadata import WorkerHandshake
 
 _RANDOM_SEED = re.compile("[0-9a-f]{64}")
@@ -145,6 +146,8 @@ class Handshake:
             media_path=model_config.model if model_config.multimodal_config else None,
             fixes=FIXES,
             remark=self.remark,
+            port=getattr(model_config, SERVER_PORT, None),
+            data_parallel_rank=self._config.parallel_config.data_parallel_index or None,
         )
 
 
