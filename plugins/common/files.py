@@ -2,12 +2,18 @@
 
 import os
 import time
+from collections import OrderedDict
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from mooncake_conn.weights import UnknownWeightsError, digest_files, find_files
 
 MAX_KNOWN_ADAPTERS = 4096
-SETTLE_NS = 2 * 10**9  # The coarsest clock of a file system. Within it, a second write may leave the same times.
+MAX_DIGESTS_AT_ONCE = 4
+# Within one tick of a file system's clock, a second write may leave the same times.
+FINE_TICK_NS = 20 * 10**6
+COARSE_TICK_NS = 2 * 10**9
 
 _ADAPTER_PATTERNS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
 
@@ -30,22 +36,50 @@ def adapter_files(path: str) -> list[Path]:
     return find_files(local_copy(os.path.expanduser(path)), _ADAPTER_PATTERNS, ["adapter_config.json"])
 
 
+class _Stamp(NamedTuple):
+    """What changes when a file is written or replaced."""
+
+    device: int
+    inode: int
+    size: int
+    ctime_ns: int
+
+
 class AdapterDigests:
-    """Digests adapters' files as they are now. A stale answer does no harm, since each worker checks what it loaded."""
+    """Digests adapters' files as they are now: once for each version of them, and never on the caller's thread."""
 
     def __init__(self) -> None:
-        self._digests: dict[object, str] = {}
+        self._threads = ThreadPoolExecutor(MAX_DIGESTS_AT_ONCE, "mooncake-conn-adapter")
+        self._digests: OrderedDict[tuple[_Stamp, ...], Future[str]] = OrderedDict()
 
-    def digest(self, path: str) -> str:
-        try:
-            files = adapter_files(path)
-            statuses = [os.stat(file) for file in files]
-        except OSError as error:
-            raise UnknownWeightsError(str(error)) from None
-        version = tuple((each.st_dev, each.st_ino, each.st_size, each.st_ctime_ns) for each in statuses)
-        digest = self._digests.get(version) or digest_files(files)
-        if len(self._digests) >= MAX_KNOWN_ADAPTERS:
-            self._digests.clear()
-        if time.time_ns() - max(each.st_ctime_ns for each in statuses) > SETTLE_NS:
-            self._digests[version] = digest
+    def digest(self, path: str) -> Future[str]:
+        """Both this call and its result may raise UnknownWeightsError."""
+        files, stamps = _find_and_stamp(path)
+        digest = self._digests.pop(stamps, None)
+        if digest is None or (digest.done() and digest.exception()):
+            digest = self._threads.submit(_digest_settled, path, files, stamps)
+        self._digests[stamps] = digest
+        if len(self._digests) > MAX_KNOWN_ADAPTERS:
+            self._digests.popitem(last=False)
         return digest
+
+
+def _find_and_stamp(path: str) -> tuple[list[Path], tuple[_Stamp, ...]]:
+    try:
+        files = adapter_files(path)
+        statuses = [os.stat(file) for file in files]
+    except OSError as error:
+        raise UnknownWeightsError(str(error)) from None
+    return files, tuple(_Stamp(each.st_dev, each.st_ino, each.st_size, each.st_ctime_ns) for each in statuses)
+
+
+def _digest_settled(path: str, files: list[Path], stamps: tuple[_Stamp, ...]) -> str:
+    """Wait for the file system's clock to tick, and then digest. From then on no write can leave the same stamps."""
+    changed_ns = max(stamp.ctime_ns for stamp in stamps)
+    if time.time_ns() - changed_ns < COARSE_TICK_NS:
+        has_whole_seconds = changed_ns % 10**9 == 0
+        time.sleep((COARSE_TICK_NS if has_whole_seconds else FINE_TICK_NS) / 10**9)
+    digest = digest_files(files)
+    if _find_and_stamp(path) != (files, stamps):
+        raise UnknownWeightsError(f"{path} changed while it was being read")
+    return digest

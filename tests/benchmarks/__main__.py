@@ -11,6 +11,7 @@ BENCHMARKS = (
     "chat",
     "eviction",
     "scheduler",
+    "scale",
     "tiers",
     "tier_scale",
 )

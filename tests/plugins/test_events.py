@@ -7,9 +7,10 @@ from vllm.config import KVEventsConfig
 from vllm.distributed.kv_events import AllBlocksCleared, BlockStored
 
 from mooncake_conn import Pool
+from mooncake_conn.client import watcher
 from mooncake_conn_plugins.vllm.scheduler import kv_events
 from tests.plugins.rig import prompt
-from tests.plugins.support import BLOCK, serve
+from tests.plugins.support import BLOCK, segments, serve
 
 
 class Router:
@@ -112,3 +113,24 @@ def test_every_field_of_a_stored_block_equals_that_in_vllms_own_event(make_route
         for field in set(BlockStored.__struct_fields__) - {"medium", "parent_block_hash", "token_ids"}:
             expected = getattr(theirs, field)
             assert getattr(event, field) == ([expected[index]] if isinstance(expected, list) else expected), field
+
+
+def test_blocks_whose_slots_went_to_the_engines_own_new_blocks_are_withdrawn(make_routed, pool_name):
+    engine = make_routed(settings={"capacity": "256KiB"}, tp=2)
+    for seed in range(6):
+        serve(engine, prompt(100, seed))
+    whole = [len(segments(pool_name, prompt(100, seed), block)) == 2 for seed in range(6) for block in range(6)]
+    assert 0 < sum(whole) < len(whole)
+    engine.router.await_count(sum(whole))
+
+
+def test_a_damaged_block_and_a_removed_pool_are_withdrawn(make_routed, make_engine, pool_name, monkeypatch):
+    monkeypatch.setattr(watcher, "RESCAN_SECONDS", 0.05)
+    engine = make_routed()
+    serve(engine, prompt(1100))  # Its table outgrows a new one.
+    engine.router.await_count(68)
+    segments(pool_name, prompt(1100), 2)[0].unlink()
+    assert serve(make_engine(role="kv_consumer"), prompt(70)).hit == 32
+    engine.router.await_count(67)
+    Pool(pool_name).destroy()
+    engine.router.await_count(0)

@@ -1,6 +1,8 @@
 """What the connector remembers of a request, and how much of a request may be shared at all."""
 
 import sys
+import time
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +13,8 @@ from mooncake_conn.weights import UnknownWeightsError
 from ...common.files import AdapterDigests
 from ...common.jobs import Adapter
 from .. import compat, patches
+
+MAX_DIGEST_SECONDS = 5.0  # After this, a request no longer waits for its adapter's digest.
 
 
 @dataclass(eq=False)
@@ -23,6 +27,8 @@ class RequestState:
     hash_block_size: int
     lookahead_blocks: int = 0  # A block is named by the hash this far after its own.
     adapter: Adapter | None = None
+    pending_digest: Future[str] | None = None  # Of its adapter. Until then its blocks have no names.
+    digest_deadline: float = 0
     max_length: int = MAX_CHAIN_BLOCKS
     max_load_tokens: int = sys.maxsize  # Beyond what vLLM's own cache has.
     max_save_tokens: int = sys.maxsize  # From the start of the prompt.
@@ -43,6 +49,8 @@ class RequestState:
     @property
     def length(self) -> int:
         """How many of its blocks have a name, and may be shared."""
+        if self.pending_digest:
+            return 0
         return max(0, min(len(self.request.block_hashes) - self.lookahead_blocks, self.max_length))
 
     @property
@@ -96,10 +104,26 @@ class Admission:
         if request.resumable:
             self._restrict(state, 0, "streaming", "A request with streamed input may rewrite its tokens.")
         elif request.lora_request:
-            self._add_adapter(state)
+            self._start_digest(state)
         if request.mm_features and self._names_media_by_counter:
             self._stop_before_media(state)
         return state
+
+    def is_ready(self, state: RequestState) -> bool:
+        """Return whether a request can be looked up. One with a new adapter waits for its digest."""
+        digest = state.pending_digest
+        if digest is None:
+            return True
+        if not digest.done() and time.monotonic() < state.digest_deadline:
+            return False
+        try:
+            self._add_adapter(state, digest.result(timeout=0))
+        except UnknownWeightsError as error:
+            self._leave_unshared(state, error)
+        except TimeoutError:
+            self._leave_unshared(state, f"its files took over {MAX_DIGEST_SECONDS:g} s to read")
+        state.pending_digest = None
+        return True
 
     def _token_limit(self, request: Any, name: str) -> int:
         """Read one of the limits that vLLM's own offloading takes from a request."""
@@ -112,14 +136,19 @@ class Admission:
             self._faults.warn(name, f"A request's {name} of {shown} is ignored. Use a whole number from 0.")
         return sys.maxsize
 
-    def _add_adapter(self, state: RequestState) -> None:
+    def _start_digest(self, state: RequestState) -> None:
+        state.digest_deadline = time.monotonic() + MAX_DIGEST_SECONDS
+        try:
+            state.pending_digest = self._adapter_digests.digest(state.request.lora_request.lora_path)
+        except UnknownWeightsError as error:
+            self._leave_unshared(state, error)
+
+    def _leave_unshared(self, state: RequestState, cause: object) -> None:
+        self._restrict(state, 0, "adapter", f"Its LoRA adapter cannot be identified: {cause}.")
+
+    def _add_adapter(self, state: RequestState, digest: str) -> None:
         """Key the blocks by the adapter's content. vLLM hashes only its name and path, and files can change."""
         lora = state.request.lora_request
-        try:
-            digest = self._adapter_digests.digest(lora.lora_path)
-        except UnknownWeightsError as error:
-            self._restrict(state, 0, "adapter", f"Its LoRA adapter cannot be identified: {error}.")
-            return
         settings = [repr(value) for value in patches.LORA_SETTINGS.read(self._config.lora_config).values()]
         state.adapter = Adapter(lora.lora_int_id, lora.lora_path, digest)
         state.prefix = state.cache.new_prefix({"adapter": digest, "settings": settings})

@@ -83,6 +83,8 @@ class ConnectorScheduler:
         if state is None:
             state = self._admission.admit(request, cache)
             self._states[request.request_id] = state
+        if not self._admission.is_ready(state):
+            return None
         state.start_over_if_preempted()
         state.num_local_tokens = num_local_tokens
         # With blocks of several hashes, vLLM does not tell us of a hit that ends inside the first.
