@@ -42,7 +42,7 @@ $(MIDDLE_RELEASES): test-vllm-%:
 
 test-core:
 	@$(SET_UP) core
-	$(PYTEST) -n $(WORKERS) --ignore tests/engine --ignore tests/plugins -m "not (engine or scheduler or tier or cuda)" $(ARGS)
+	$(PYTEST) -n $(WORKERS) --ignore tests/engine --ignore tests/plugins -m "not (engine or sglang or scheduler or tier or cuda)" $(ARGS)
 
 test-plugin:
 	@$(SET_UP) engine

@@ -206,7 +206,7 @@ def parse_tier(value: object) -> TierUrl:
     has_login = "@" in (match["host"] if scheme == "file" else text)
     has_login_in_option = re.search("://.*@", " ".join(options.values()))
     if has_login or has_login_in_option or any(map(_SECRET_NAME.search, options)):
-        raise ValueError("a URL must hold no credentials, since vLLM logs its settings; give them in the environment")
+        raise ValueError("a URL must hold no credentials, since settings are logged; give them in the environment")
     if len(options) < len(pairs) or not all(options.values()) or "\0" in path:
         raise ValueError("give each option of a URL once, as in file:///mnt/kv?capacity=500GiB&timeout=5")
     timeout = _parse_timeout(options.pop("timeout", str(DEFAULT_TIMEOUT_SECONDS)))

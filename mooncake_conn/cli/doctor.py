@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from rich.text import Text
 
 from ..errors import PoolError, printable
-from ..identity import Difference, differences
+from ..identity import Difference, differences, have_same_host
 from ..pool.directory import Directory, UntrustedFileError
 from ..pool.slots import Slots
 from ..settings import MAX_CAPACITY_BYTES, Settings, TierUrl, format_size
@@ -145,7 +145,12 @@ def _compare(party: Party, seniors: Sequence[Party]) -> Iterator[Finding]:
     """Report every difference between a party and the senior that is most like it."""
     if not seniors:
         return
-    comparisons = [_comparison(party, other) for other in seniors]
+    comparisons = [
+        _comparison(party, other) for other in seniors if have_same_host(party.model.facts, other.model.facts)
+    ]
+    if not comparisons:
+        yield Finding("note", "sharing", "vLLM and SGLang never share a block.", "", (str(party), str(seniors[0])))
+        return
     nearest = min(comparisons, key=lambda each: (each.is_other_model, len(each.differences)))
     sides = (str(party), str(nearest.other))
     if nearest.is_other_model:

@@ -86,7 +86,7 @@ def _parser() -> argparse.ArgumentParser:
         pool_options.add_argument(f"--{name}", metavar=metavar, help=text)
     parser = argparse.ArgumentParser(
         prog="mooncake-conn",
-        description="Inspect, repair and size the KV cache that vLLM engines share on this host.",
+        description="Inspect, repair and size the KV cache that vLLM and SGLang engines share on this host.",
         epilog="No hits? Run `mooncake-conn doctor` while the engines are up.",
         parents=[pool_options, report],
         allow_abbrev=False,

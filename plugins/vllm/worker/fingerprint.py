@@ -1,9 +1,8 @@
 """The facts that decide whether two engines' KV bytes are interchangeable, as one rank sees them."""
 
 import dataclasses
-import enum
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from mooncake_conn.settings import Settings
 from mooncake_conn.weights import UnknownWeightsError
 
 from ...common.errors import UnsupportedError
+from ...common.facts import plain
 from .. import compat, patches
 from ..compat import CacheGroup
 from ..metadata import HeadSharding
@@ -24,7 +24,6 @@ from . import checkpoints
 
 # These keep each head's bytes within that head's range of the tensor. Others may spread a head over the page.
 _BACKENDS_THAT_SPLIT = frozenset({"FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION", "CPU_ATTN"})
-_CONFIG_NOISE = frozenset({"_name_or_path", "name_or_path", "_commit_hash", "transformers_version"})
 # These follow the tensor parallel size or the allocation, and change no byte of a block.
 _SPEC_NOISE = frozenset({"num_kv_heads", "page_size_padded", "block_stride_alignment", "num_speculative_blocks"})
 
@@ -65,7 +64,7 @@ def model_facts(config: Any, settings: Settings, model: torch.nn.Module | None) 
             "quantization": drafter.quantization,
             "weights": _weights(config, drafter, settings, None) if is_own_checkpoint else None,
         }
-    return {name: _plain(value) for name, value in facts.items()}
+    return {name: plain(value) for name, value in facts.items()}
 
 
 def device_fact(tensors: Sequence[torch.Tensor]) -> str | None:
@@ -163,7 +162,7 @@ def layer_facts(group: CacheGroup, tensors: Mapping[str, torch.Tensor], num_shar
         fields = {each.name: getattr(spec, each.name) for each in dataclasses.fields(spec)}
         _, num_heads, *rest = tensors[name].shape
         layers.append(
-            {key: _plain(value) for key, value in fields.items() if key not in _SPEC_NOISE}
+            {key: plain(value) for key, value in fields.items() if key not in _SPEC_NOISE}
             | {"name": name, "heads": num_heads * num_shards, "kernel block": rest, "scales": _scales(modules[name])}
         )
     keys = dict.fromkeys(key for layer in layers for key in layer)
@@ -188,20 +187,3 @@ def _backend(module: Any) -> str:
 
 def _collapsed(values: Sequence[object]) -> object:
     return values[0] if all(value == values[0] for value in values) else list(values)
-
-
-def _plain(value: object) -> object:
-    """Make a value fit for CBOR, in the same way in every process."""
-    if isinstance(value, enum.Enum):
-        return value.name
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
-        return {str(key): _plain(each) for key, each in value.items() if key not in _CONFIG_NOISE}
-    if isinstance(value, set | frozenset):
-        return sorted(map(repr, value))
-    if isinstance(value, Iterable) and not isinstance(value, type):
-        return [_plain(each) for each in value]
-    return str(value).removeprefix("torch.")

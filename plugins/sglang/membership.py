@@ -1,0 +1,58 @@
+"""Whether the engine shares, and under which identity. The leader keeps its record in the pool."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mooncake_conn.client import CacheClient, EngineInfo, GroupLayout
+from mooncake_conn.identity import HOST_FACT
+from mooncake_conn.settings import Settings
+
+from .fingerprint import FIXES, HASH_ALGORITHM, HOST
+from .launch import PAGE_SIZE
+from .metrics import Metrics
+from .ranks import Ranks
+
+
+class Membership:
+    def __init__(self, settings: Settings, arguments: Mapping[str, Any], ranks: Ranks, metrics: Metrics | None) -> None:
+        self.ranks = ranks
+        self.client = CacheClient(settings, is_leader=ranks.is_leader)
+        self.is_sharing = False  # Equal on all ranks, so that they can skip their exchanges together.
+        self.facts: dict[str, Any] = {HOST_FACT: HOST}  # Complete on the leader alone.
+        self.groups: Sequence[GroupLayout] = ()
+        self._metrics = metrics
+        self._has_left = False
+        page_size = arguments["page_size"]
+        self._engine = EngineInfo(
+            model=str(arguments["served_model_name"]),
+            role="kv_both",
+            tensor_parallel_size=ranks.size,
+            hash_algorithm=HASH_ALGORITHM,
+            hash_block_size=page_size,
+            fixes=FIXES,
+            remark=f"Pages this small are slow to share: use --page-size {PAGE_SIZE}." if page_size < PAGE_SIZE else "",
+        )
+
+    def join(self) -> None:
+        """Start to share under `facts`. Every rank calls this."""
+        self.is_sharing = True
+        if self.ranks.is_leader and not self._has_left:
+            self.client.register(self.facts, self.groups, self._engine)
+            self.export_metrics()
+
+    def leave(self, reason: str) -> None:
+        """Stop sharing for good. Every rank calls this."""
+        self.is_sharing = False
+        self.stop_planning(reason)
+
+    def stop_planning(self, reason: str) -> None:
+        """Make the leader plan nothing more. Only the first reason is told."""
+        if self.ranks.is_leader and not self._has_left:
+            self._has_left = True
+            self.client.stay_out(self.facts, self._engine, reason)
+            self.export_metrics()
+
+    def export_metrics(self) -> None:
+        stats = self._metrics and self.client.take_stats()
+        if self._metrics and stats:
+            self._metrics.observe(stats)
