@@ -18,6 +18,15 @@ groups:
           summary: "{{ $labels.instance }} serves without the cache."
           description: Its log says why, and so does `mooncake-conn doctor` on its host.
 
+      # A rolling upgrade has replicas of two kinds for a while, so `for` should outlast one.
+      - alert: MooncakeConnReplicasDrifted
+        expr: vllm:mooncake_conn_mismatched_engines > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot share KV with {{ $value }} of its host's engines of the same model."
+          description: The one with the highest count has drifted. `mooncake-conn doctor` on that host names the option.
+
       - alert: MooncakeConnNoHits
         expr: >
           increase(vllm:mooncake_conn_asked_tokens_total[1h]) > 1e6

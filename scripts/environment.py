@@ -31,7 +31,6 @@ TYPED_PACKAGES = ("huggingface-hub", "prometheus-client", "pyzmq")
 # Its pip downloads while that of .venv installs.
 DOWNLOADER = DEPS / "downloader"
 OTHER_VLLM_RELEASES = ("0.33", "0.34", "0.35")
-SEAWEEDFS_FOLDER = DEPS / "seaweedfs"
 LMCACHE_FOLDER = DEPS / "lmcache"
 # With what it imports on a CPU and vLLM lacks. Its full requirements would bring CUDA packages and another numpy.
 LMCACHE_PACKAGES = (
@@ -166,16 +165,28 @@ def unpack_vllm(requirement, folder):
             wheel.extractall(folder, wanted)
 
 
-def install_seaweedfs():
-    shutil.rmtree(SEAWEEDFS_FOLDER, ignore_errors=True)
+def install_from_conda_forge(package, folder):
+    shutil.rmtree(folder, ignore_errors=True)
     options = ("--yes", "--quiet", "--override-channels", "--channel", "conda-forge")
-    subprocess.run(["micromamba", "create", *options, "--prefix", str(SEAWEEDFS_FOLDER), "seaweedfs"], check=True)
+    subprocess.run(["micromamba", "create", *options, "--prefix", str(folder), package], check=True)
+
+
+def set_up_server(program, package, description):
+    """The tests of a server that cannot be installed here skip, and say why."""
+    folder = DEPS / package
+    if shutil.which("micromamba") and not shutil.which(program):
+        with suppress(subprocess.CalledProcessError):
+            install = functools.partial(install_from_conda_forge, package, folder)
+            step(folder / "installed.done", (), f"Installing {description}", install)
 
 
 def set_up_tier_servers():
-    if shutil.which("micromamba") and not shutil.which("weed"):
-        with suppress(subprocess.CalledProcessError):
-            step(SEAWEEDFS_FOLDER / "installed.done", (), "Installing SeaweedFS, an S3 server", install_seaweedfs)
+    set_up_server("weed", "seaweedfs", "SeaweedFS, an S3 server")
+
+
+def set_up_test_servers():
+    set_up_tier_servers()
+    set_up_server("prometheus", "prometheus", "Prometheus, for the example dashboard and alerts")
 
 
 def set_up_tiers():
@@ -224,7 +235,7 @@ def set_up_router():
 def set_up_tests():
     # What goes to .deps arrives while .venv is being filled.
     with ThreadPoolExecutor() as threads:
-        downloads = [threads.submit(each) for each in (set_up_other_releases, set_up_tier_servers, set_up_sglang)]
+        downloads = [threads.submit(each) for each in (set_up_other_releases, set_up_test_servers, set_up_sglang)]
         set_up_engine()
         set_up_tiers()
         set_up_router()

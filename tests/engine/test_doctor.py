@@ -5,6 +5,7 @@ import time
 from mooncake_conn.identity import ALGORITHM_FACT, SEED_FACT
 from tests.cli.program import Program, held_bytes
 from tests.engine.answers import assert_same_answer, random_prompt
+from tests.engine.counts import assert_served, wait_until
 
 PROMPT = random_prompt(4 * 32 + 5)
 CACHED_TOKENS = 4 * 32
@@ -23,13 +24,15 @@ def test_doctor_explains_engines_that_differ_in_seed_algorithm_and_dtype(start_e
         return start_engine(llama, {"pool": pool_name}, served_model_name=name, **options)
 
     cli = Program("--pool", pool_name)
-    for _ in range(2):
-        start("base")
+    base, _ = start("base"), start("base")
     assert "2 engines share" in cli("doctor")
 
     start("seed", env={"PYTHONHASHSEED": "31337424"})
     start("algorithm", prefix_caching_hash_algo="sha256_cbor")
-    start("dtype", dtype="bfloat16")
+    odd = start("dtype", dtype="bfloat16")
+    for engine, num_mismatched in {base: 3, odd: 4}.items():
+        engine.generate(PROMPT)
+        assert engine.counts()["mismatched_engines"] == num_mismatched
     found = {}
     for finding in cli.json("doctor", status=1)["findings"]:
         if finding["level"] == "problem":
@@ -68,13 +71,14 @@ def test_status_and_hash_describe_an_engines_blocks_also_after_it_ends(start_eng
     report = wait_for_blocks(cli, 4)
     assert [(model["name"], model["blocks"]) for model in report["models"]] == [("tiny", 4)]
     assert [(each["pid"], each["role"], each["tp"]) for each in report["engines"]] == [(engine.pid, "kv_both", 1)]
+    assert report["engines"][0]["name"].startswith(f"pid {engine.pid} on ")  # It has no port.
     assert report["hit_tokens"] == warm.num_cached_tokens == CACHED_TOKENS
     assert 2 * CACHED_TOKENS <= report["asked_tokens"] <= 2 * len(PROMPT)
     assert cli.json("check")["blocks"] == 4
 
     engine.close()
     assert not cli.json("status")["pools"][0]["engines"]
-    prompts = cli.json("hash", "--block-size", 32, text=str([PROMPT, PROMPT[:70] + PROMPT]))["prompts"]
+    prompts = cli.json("hash", text=str([PROMPT, PROMPT[:70] + PROMPT]))["prompts"]
     assert [prompt["cached"][0]["tokens"] for prompt in prompts] == [CACHED_TOKENS, 64]
     assert all(any(pool_dir.glob(f"*.{block_hash}")) for block_hash in prompts[0]["hashes"])
     assert cli.json("hash", "--salt", "tenant", *PROMPT)["prompts"][0]["cached"][0]["tokens"] == 0
@@ -101,3 +105,33 @@ def test_clear_under_live_engines_returns_memory_and_costs_one_miss(start_engine
         wait_for_blocks(cli, 4)
         assert cached_tokens(first) == CACHED_TOKENS
         assert "2 engines share" in cli("doctor")
+
+    assert_a_tenant_is_kept_apart_and_can_be_erased(cli, first, second, cold)
+
+
+def assert_a_tenant_is_kept_apart_and_can_be_erased(cli, first, second, cold):
+    """The recipe of docs/deployment.md."""
+
+    def tokens_in_pool():
+        return cli.json("hash", "--salt", "tenant a", *PROMPT)["prompts"][0]["cached"][0]["tokens"]
+
+    def wait_for_the_save():
+        wait_until(lambda: tokens_in_pool() == CACHED_TOKENS, "the tenant's blocks")
+
+    assert_served(first, PROMPT, cold, 0, cache_salt="tenant a")
+    wait_for_the_save()
+    assert_served(second, PROMPT, cold, 0, cache_salt="tenant b")
+    assert_served(second, PROMPT, cold, CACHED_TOKENS, cache_salt="tenant a")
+
+    # Clearing alone is not enough, and the command says so.
+    assert "2 live engines can publish them again" in cli("clear", "--yes")
+    assert tokens_in_pool() == 0
+    assert assert_served(first, PROMPT, cold, 0, cache_salt="tenant a").num_cached_tokens == CACHED_TOKENS
+    wait_for_the_save()
+
+    for engine in (first, second):
+        engine.reset_prefix_cache()
+    assert cli.json("clear", "--yes")["saving_engines"] == 2
+    assert_served(first, PROMPT, cold, 0, cache_salt="tenant b")
+    assert tokens_in_pool() == 0
+    assert second.generate(PROMPT, cache_salt="tenant a").num_cached_tokens == 0

@@ -1,14 +1,23 @@
 """Live `vllm serve` servers, as an operator sees them: over HTTP, in /metrics, in the log and in KV events."""
 
+import contextlib
+import math
 import re
 from collections import Counter
 
 import pytest
 
 from mooncake_conn import Pool, block_hashes
+from mooncake_conn.identity import namespace_digest
+from mooncake_conn.pool.records import Record
+from mooncake_conn.pool.store import Store
+from mooncake_conn.settings import Settings
+from tests.cli.program import Program
+from tests.conftest import require
 from tests.engine.answers import random_prompt
 from tests.engine.counts import PREFIX, assert_served, wait_until
 from tests.engine.process import ROOT
+from tests.engine.prometheus import PROGRAM, Prometheus, dashboard_queries, instance
 from tests.engine.rig import free_port
 from tests.engine.segments import block_files, damage, stored_hashes
 
@@ -29,12 +38,27 @@ def logged_counts(server):
     return totals
 
 
-def test_two_servers_share_and_count_exactly(start_server, llama, pool_dir):
+@pytest.fixture
+def ports():
+    return [free_port(), free_port()]
+
+
+@pytest.fixture
+def prometheus(tmp_path, ports):
+    require(PROGRAM, "Prometheus is not installed: put `prometheus` or `micromamba` on the PATH")
+    with contextlib.closing(Prometheus(tmp_path, ports)) as server:
+        yield server
+
+
+def test_two_servers_share_and_count_exactly(start_server, llama, pool_dir, ports, prometheus):
     settings, variables = {"directory": pool_dir, "capacity": "8MiB"}, {"VLLM_LOG_STATS_INTERVAL": 0.2}
-    first, second = (start_server(llama, settings, env=variables) for _ in range(2))
+    options = {"env": variables, "served_model_name": "tiny-llama"}
+    first, second = (start_server(llama, settings, port=port, **options) for port in ports)
+    prometheus.wait_for_targets(2)
     at_start_up = second.get("/metrics")
-    for name in set(re.findall(rf"{PREFIX}\w+", (ROOT / "examples/alerts.yml").read_text())) - {f"{PREFIX}sharing"}:
-        assert f"\n{name}{{" in at_start_up  # Only `sharing` waits for the first step.
+    after_a_step = {f"{PREFIX}sharing", f"{PREFIX}mismatched_engines"}
+    for name in set(re.findall(rf"{PREFIX}\w+", (ROOT / "examples/alerts.yml").read_text())) - after_a_step:
+        assert f"\n{name}{{" in at_start_up
 
     longer = PROMPT + random_prompt(2 * B + 5, seed=1)
     assert_served(second, PROMPT, first.generate(PROMPT), 4 * B - 1)
@@ -67,6 +91,50 @@ def test_two_servers_share_and_count_exactly(start_server, llama, pool_dir):
     replies = [server.post("/v1/chat/completions", chat) for server in (first, second)]
     assert replies[0]["choices"] == replies[1]["choices"]
     assert [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies] == [0, 5 * B]
+
+    total = first.counts() + second.counts()
+    assert_status_shows_the_benefit(Program("--directory", pool_dir), ports, total)
+    assert f"The block size is {B} tokens." in second.messages("INFO")[0]
+    assert_the_dashboard_shows_the_benefit(prometheus, total)
+    assert_drift_raises_an_alert(prometheus, second, Settings.parse(settings))
+
+
+def assert_status_shows_the_benefit(cli, ports, total):
+    (report,) = cli.json("status")["pools"]
+    (model,) = report["models"]
+    assert (model["block_size"], model["bytes_per_token"]) == (B, BLOCK_BYTES // B)
+    assert (model["hit_tokens"], model["recent_requests"]) == (total["hit_tokens"], 6)
+    assert model["recent_hit_rate"] == total["hit_tokens"] / total["asked_tokens"]
+    assert [engine["port"] for engine in report["engines"]] == ports
+    for text in (cli("status"), cli("doctor")):
+        assert all(f"port {port} on " in text for port in ports)
+
+
+def assert_the_dashboard_shows_the_benefit(prometheus, total):
+    wait_until(lambda: prometheus.values(f"sum({PREFIX}hit_tokens_total)") == [total["hit_tokens"]], "a scrape")
+    shown = {}
+    for title, queries in dashboard_queries().items():
+        for query in queries:
+            shown[title] = prometheus.values(query)
+            assert shown[title] and all(map(math.isfinite, shown[title])), query
+    # Prometheus extrapolates an increase beyond its first and last samples.
+    assert total["hit_tokens"] <= shown["Tokens not computed"][0] <= 3 * total["hit_tokens"]
+    assert 0 < shown["Hit rate"][0] < 1
+    assert shown["Engines without the cache"] == shown["Engines with a mismatched neighbour"] == [0]
+
+
+def assert_drift_raises_an_alert(prometheus, server, settings):
+    """A record stands in for the drifted engine here. test_doctor.py has real ones."""
+    drifted = 'ALERTS{alertname="MooncakeConnReplicasDrifted"}'
+    assert not prometheus.query(drifted)
+    with contextlib.closing(Store(settings)) as neighbour:
+        facts = {"weights": "retrained"}
+        neighbour.join(Record(namespace_digest(facts), facts, {"model": "tiny-llama"}))
+        server.generate(PROMPT[:5])
+        ((labels, _),) = wait_until(lambda: prometheus.query(drifted), "the alert")
+    assert labels["instance"] == instance(server.options["port"])
+    assert prometheus.values(*dashboard_queries()["Engines with a mismatched neighbour"]) == [1]
+    assert {rule["health"] for rule in prometheus.rules()} == {"ok"}
 
 
 def test_the_periodic_log_line_has_the_same_counts(start_engine, llama, pool_dir):
