@@ -1,7 +1,7 @@
 # From the repository's root: docker build -f examples/deployment/Dockerfile -t vllm-mooncake-conn .
 ARG VLLM_IMAGE=vllm/vllm-openai:v0.35.0
 FROM ${VLLM_IMAGE}
-COPY pyproject.toml setup.cfg README.md LICENSE /tmp/source/
+COPY pyproject.toml setup.cfg setup.py README.md LICENSE /tmp/source/
 COPY mooncake_conn /tmp/source/mooncake_conn
 COPY plugins /tmp/source/plugins
 # Such as [s3,peer]. Leave out mooncake: vLLM's CUDA image has a client, and that extra would overwrite it.

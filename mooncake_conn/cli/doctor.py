@@ -13,7 +13,7 @@ from ..identity import Difference, differences, have_same_host
 from ..pool.directory import Directory, UntrustedFileError
 from ..pool.slots import Slots
 from ..settings import MAX_CAPACITY_BYTES, Settings, TierUrl, format_size
-from .host import Finding, Level, check_memory, check_permissions, check_remove_ipc
+from .host import Finding, Level, check_kernel, check_memory, check_permissions, check_remove_ipc
 from .inspect import (
     Model,
     attached,
@@ -115,6 +115,7 @@ def _examine(settings: Settings, tiers: Sequence[TierUrl], *, is_named: bool) ->
         yield from check_memory(folder, growth_bytes)
         yield check_permissions(settings)
     yield check_remove_ipc(folder, os.geteuid())
+    yield check_kernel()
 
 
 def _seniority(party: Party) -> tuple[int, float]:

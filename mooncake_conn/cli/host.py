@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 from ..errors import PoolError
 from ..identity import Difference
+from ..pool import kernel
 from ..pool.directory import SHM_PATH, Directory
 from ..pool.memory import filesystem_of, memory_limits, tmpfs_limit
 from ..settings import Settings, format_size
@@ -52,6 +53,12 @@ def check_memory(folder: str, growth_bytes: int) -> Iterator[Finding]:
             yield Finding("ok", check, f"{text}.")
     if not cgroups:
         yield Finding("ok", "cgroup", "No cgroup limits this process's memory.")
+
+
+def check_kernel() -> Finding:
+    if kernel.is_native:
+        return Finding("ok", "kernel", kernel.describe())
+    return Finding("note", "kernel", kernel.describe(), kernel.FIX)
 
 
 def check_permissions(settings: Settings) -> Finding:

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..errors import logger, printable
 from ..identity import Fixes, differences, have_same_host, namespace_digest
+from ..pool import kernel
 from ..pool.records import Record, read_records
 from ..pool.slots import Slots
 from ..pool.store import Store
@@ -104,7 +105,7 @@ class Registration:
         rows = slots.table.rows
         num_blocks = int((rows.blocks() & (rows.model == int.from_bytes(ours.model, "little"))).sum())
         logger.info(
-            "Sharing KV through pool %r (capacity %s, %s hashes) with %s and %s already there.%s%s%s",
+            "Sharing KV through pool %r (capacity %s, %s hashes) with %s and %s already there.%s%s%s%s",
             self._store.settings.pool,
             format_size(slots.table.capacity),
             printable(engine.hash_algorithm),
@@ -112,6 +113,7 @@ class Registration:
             _counted(num_blocks, "block"),
             f" The block size is {block_size} tokens." if block_size else "",
             _mention_pools(other_pools),
+            "" if kernel.is_native else f" {kernel.describe()} {kernel.FIX}",
             engine.remark and f" {engine.remark}",
         )
         _warn_of_mistyped_pool(self._store.settings.pool, other_pools)

@@ -2,37 +2,38 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, overload
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from . import kernel
 from .mapping import Bytes
 from .segment import MAX_BLOCK_BYTES
 
 
-class Pieces:
-    """A buffer, a strided array or a list of them.
+class Pieces(list[NDArray[Any]]):
+    """The arrays of a block that is a buffer, a strided array or a list of them.
 
     The payload is their bytes in C order, end to end.
     """
 
     def __init__(self, block: object, *, writable: bool) -> None:
         pieces = block if isinstance(block, list | tuple) else (block,)
-        self._arrays = [_as_array(piece, writable=writable) for piece in pieces]
-        self.num_bytes = sum(array.nbytes for array in self._arrays)
+        super().__init__(_as_array(piece, writable=writable) for piece in pieces)
+        self.num_bytes = sum(array.nbytes for array in self)
         if self.num_bytes > MAX_BLOCK_BYTES:
             raise ValueError(f"A block has {self.num_bytes} bytes, and the limit is {MAX_BLOCK_BYTES}. Split it.")
 
     def copy_to(self, payload: Bytes) -> None:
         offset = 0
-        for array in self._arrays:
+        for array in self:
             np.ndarray(array.shape, array.dtype, payload, offset)[...] = array
             offset += array.nbytes
 
     def fill_from(self, payload: Bytes) -> None:
         offset = 0
-        for array in self._arrays:
+        for array in self:
             array[...] = np.ndarray(array.shape, array.dtype, payload, offset)
             offset += array.nbytes
 
@@ -47,19 +48,36 @@ class ArrayRows:
     arrays: Sequence[NDArray[np.uint8]]
     block_ids: Sequence[int]
 
-    @overload
-    def __getitem__(self, index: int) -> Pieces: ...
-
-    @overload
-    def __getitem__(self, index: slice) -> "ArrayRows": ...
-
-    def __getitem__(self, index: int | slice) -> "Pieces | ArrayRows":
-        if isinstance(index, slice):
-            return ArrayRows(self.arrays, self.block_ids[index])
-        return Pieces([array[self.block_ids[index]] for array in self.arrays], writable=False)
+    def __getitem__(self, span: slice) -> "ArrayRows":
+        return ArrayRows(self.arrays, self.block_ids[span])
 
 
-Blocks = Sequence[Pieces] | ArrayRows
+Blocks = Sequence[object] | ArrayRows
+"""Some blocks. Each item of a sequence is a `Pieces`, or a block that `measure` has left as it was."""
+
+
+def measure(blocks: list[object], *, writable: bool) -> list[int]:
+    """Check a caller's blocks, and return their sizes. Those that the kernel cannot take become `Pieces`."""
+    sizes = kernel.native.measure(blocks, writable) if kernel.is_native else [-1] * len(blocks)
+    for index, size in enumerate(sizes):
+        if not 0 <= size <= MAX_BLOCK_BYTES:
+            pieces = Pieces(blocks[index], writable=writable)
+            blocks[index] = pieces
+            sizes[index] = pieces.num_bytes
+    return sizes
+
+
+def pieces_of(blocks: Blocks, index: int) -> Pieces:
+    if isinstance(blocks, ArrayRows):
+        return Pieces([array[blocks.block_ids[index]] for array in blocks.arrays], writable=False)
+    block = blocks[index]
+    return block if isinstance(block, Pieces) else Pieces(block, writable=False)
+
+
+def select(blocks: Blocks, indices: Sequence[int]) -> Blocks:
+    if isinstance(blocks, ArrayRows):
+        return ArrayRows(blocks.arrays, [blocks.block_ids[index] for index in indices])
+    return [blocks[index] for index in indices]
 
 
 def _as_array(piece: Any, *, writable: bool) -> NDArray[Any]:
@@ -78,4 +96,5 @@ def _as_array(piece: Any, *, writable: bool) -> NDArray[Any]:
     if writable and not array.flags.writeable:
         raise ValueError("A destination is read-only. Use a bytearray or a writable array.")
     # numpy copies a structure field by field, and would leave the slot's old bytes in its padding.
-    return array.view(f"V{array.itemsize}") if array.dtype.names else array
+    # It also lends no buffer of dates or times.
+    return array.view(f"V{array.itemsize}") if array.dtype.names or array.dtype.kind in "mM" else array

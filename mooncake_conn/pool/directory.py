@@ -48,12 +48,26 @@ class UntrustedFileError(PoolError):
 class File:
     """An open segment. The kernel releases its lock when the holder dies."""
 
-    __slots__ = ("fd", "status")
-    status: os.stat_result
+    __slots__ = ("_status", "fd")
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
+        self._status: os.stat_result | None = None
         _open_files.add(self)
+
+    @property
+    def status(self) -> os.stat_result:
+        """The file's status when it was last read. The kernel's files have none until they are asked."""
+        if self._status is None:
+            self._status = os.fstat(self.fd)
+        return self._status
+
+    @status.setter
+    def status(self, status: os.stat_result) -> None:
+        self._status = status
+
+    def forget_status(self) -> None:
+        self._status = None
 
     def try_lock(self, *, exclusive: bool, timeout: float = 0) -> bool:
         """Return whether the lock was taken. It refreshes `status`, which can change until then."""
@@ -81,11 +95,16 @@ class File:
         os.posix_fallocate(self.fd, 0, num_bytes)
         self.status = os.fstat(self.fd)
 
-    def close(self) -> None:
+    def detach(self) -> int:
+        """Return the descriptor, which the caller must unlock and close, or -1."""
         fd = self.fd
         self.fd = -1
+        _open_files.discard(self)
+        return fd
+
+    def close(self) -> None:
+        fd = self.detach()
         if fd >= 0:
-            _open_files.discard(self)
             try:
                 fcntl.flock(fd, fcntl.LOCK_UN)  # A mapping made from this descriptor would keep the lock.
             finally:
@@ -119,6 +138,7 @@ class Directory:
         self._group = settings.group
         self._prefix = f"mckv.{settings.pool}."
         self._root = f"{self.path}/{self._prefix}"
+        self.for_kernel = (os.fsencode(self._root), -1 if self._group is None else self._group)
 
     def path_of(self, name: str) -> str:
         return self._root + name

@@ -11,14 +11,14 @@ from typing import Self
 import numpy as np
 
 from ..errors import MissReason
-from . import segment
-from .buffers import Blocks
+from . import calls, copies, segment
+from .buffers import Blocks, pieces_of, select
 from .directory import File, UntrustedFileError, block_name
 from .eviction import Priorities
-from .mapping import Bytes, kept_mapping
+from .mapping import Bytes, map_slot
 from .slots import Claim, Slots
 from .table import hash_keys, namespace_key
-from .threads import for_each, quick_handovers
+from .threads import for_each
 
 # What one lease keeps locked and open.
 MAX_LEASE_BLOCKS = 64
@@ -70,6 +70,11 @@ class WrongSizeError(ValueError):
 
     def __init__(self, index: int, stored_bytes: int, expected_bytes: int) -> None:
         super().__init__(index, stored_bytes, expected_bytes)
+
+    def after(self, num_blocks: int) -> "WrongSizeError":
+        """Return this error for a longer batch, which has so many more blocks in front."""
+        index, stored_bytes, expected_bytes = self.args
+        return WrongSizeError(num_blocks + index, stored_bytes, expected_bytes)
 
     def __str__(self) -> str:
         return (
@@ -124,7 +129,6 @@ class _Lease:
 
     def __enter__(self) -> Self:
         with self._held as held:
-            held.enter_context(quick_handovers())
             self._lock()
             self._held = held.pop_all()
         return self
@@ -146,11 +150,17 @@ class ReadLease(_Lease):
 
     def copy_to(self, blocks: Blocks) -> None:
         """Check and copy the blocks. `outcome` then says how many arrived. Ignore what the other destinations hold."""
-        self._read(blocks)
+        held = self.batch[: len(self._files)]
+        directory = self._slots.directory
+        count = copies.read_blocks(directory, held.namespace, held.hashes, held.sizes, blocks, verify=self._verify)
+        self.outcome.num_blocks = count
+        self.outcome.num_bytes = sum(held.sizes[:count])
+        for index, payload in enumerate(self._check_from(count), count):
+            pieces_of(blocks, index).fill_from(payload)
 
     def payloads(self) -> list[Bytes]:
         """Check the blocks, and return the leading intact ones in place. Do not write to them."""
-        return self._read(None)
+        return self._check_from(0)
 
     def _lock(self) -> None:
         try:
@@ -159,32 +169,30 @@ class ReadLease(_Lease):
         except MissError as miss:
             self.outcome.reason = miss.reason
 
-    def _read(self, blocks: Blocks | None) -> list[Bytes]:
+    def _check_from(self, start: int) -> list[Bytes]:
         batch = self.batch
+        indices = range(start, len(self._files))
         intact: dict[int, Bytes] = {}
 
-        def read_one(index: int) -> None:
-            payload = self._checked_payload(index)
-            if payload is None:
-                return
-            intact[index] = payload
-            if blocks is not None and len(payload) == batch.sizes[index]:
-                blocks[index].fill_from(payload)
+        def check_one(offset: int) -> None:
+            payload = self._checked_payload(indices[offset])
+            if payload is not None:
+                intact[indices[offset]] = payload
 
-        for_each(read_one, len(self._files), sum(batch.sizes[: len(self._files)]))
-        for index, file in enumerate(self._files):
+        for_each(check_one, len(indices), sum(batch.sizes[start : indices.stop]))
+        for index in indices:
             if index not in intact:
-                self.outcome.reason = discard(self._slots, batch.namespace, batch.hashes[index], file)
+                self.outcome.reason = discard(self._slots, batch.namespace, batch.hashes[index], self._files[index])
                 break
             if len(intact[index]) != batch.sizes[index]:
                 raise WrongSizeError(index, len(intact[index]), batch.sizes[index])
             self.outcome.num_blocks += 1
             self.outcome.num_bytes += batch.sizes[index]
-        return [intact[index] for index in range(self.outcome.num_blocks)]
+        return [intact[index] for index in range(start, self.outcome.num_blocks)]
 
     def _checked_payload(self, index: int) -> Bytes | None:
         key = segment.key_of(self.batch.namespace, self.batch.hashes[index])
-        memory = kept_mapping(self._files[index])
+        memory = map_slot(self._files[index])
         payload = segment.payload_of(memory, key, verify=self._verify)
         if payload is not None and len(payload) != self.batch.sizes[index]:
             return segment.payload_of(memory, key, verify=True)  # Blame the caller only if the block is intact.
@@ -209,7 +217,7 @@ class SegmentLease:
 
     def content(self, *, verify: bool) -> memoryview | None:
         """Return the header, payload and trailer in place. Unpublish a damaged block, and return None for it."""
-        memory = kept_mapping(self._file)
+        memory = map_slot(self._file)
         payload = segment.payload_of(memory, segment.key_of(self._namespace, self._block_hash), verify=verify)
         if payload is None:
             self.reason = discard(self._slots, self._namespace, self._block_hash, self._file)
@@ -230,47 +238,57 @@ class WriteLease(_Lease):
         self._names = [block_name(batch.namespace, block_hash) for block_hash in batch.hashes]
         self._claims: dict[int, Claim] = {}  # By the block's index in the batch.
         self._num_with_room = len(batch)
-        self._is_sealed = False
+        self._unsealed: dict[int, Bytes] = {}  # The segments whose payloads the caller fills.
 
     def copy_from(self, blocks: Blocks) -> None:
         """Fill the slots from the batch's blocks."""
-
-        def write_one(index: int) -> None:
-            blocks[index].copy_to(self._begin(index))
-            self._seal(index, None)
-
-        indices = list(self._claims)
-        num_bytes = sum(self.batch.sizes[index] for index in indices)
-        for_each(lambda offset: write_one(indices[offset]), len(indices), num_bytes)
-        self._is_sealed = True
+        batch = self.batch
+        targets = [
+            copies.Target(claim.file, batch.hashes[index], batch.sizes[index], claim.is_new)
+            for index, claim in self._claims.items()
+        ]
+        copies.write_blocks(batch.namespace, targets, select(blocks, list(self._claims)))
 
     def payloads(self) -> dict[int, Bytes]:
         """Return the memory to fill, by each block's index in the batch."""
-        return {index: self._begin(index) for index in self._claims}
+        self._unsealed = {index: map_slot(claim.file) for index, claim in self._claims.items()}
+        return {
+            index: segment.begin(memory, self._key(index), self.batch.sizes[index])
+            for index, memory in self._unsealed.items()
+        }
 
     def commit(self, checksums: Sequence[int] | None = None) -> None:
         """Publish the blocks. A writer that filled `payloads` and has verified them may give their checksums."""
+        for index, memory in self._unsealed.items():
+            segment.seal(memory, self._key(index), checksums[index] if checksums else None)
         tick, stamps = self._priorities
-        for index, claim in self._claims.items():
-            self.outcome.num_blocks = index
-            if not self._is_sealed:
-                self._seal(index, checksums[index] if checksums else None)
+        outcome = self.outcome
+        indices = list(self._claims)
+        claims = list(self._claims.values())
+        names = [self._names[index] for index in indices]
+        count = self._slots.publish_leading(claims, names, self._keys[indices], [stamps[i] for i in indices], tick)
+        calls.close_files(claim.file for claim in claims[:count])
+        outcome.num_stored += count
+        outcome.num_bytes += sum(self.batch.sizes[index] for index in indices[:count])
+        for index, claim in zip(indices[count:], claims[count:], strict=True):
+            outcome.num_blocks = index
             key = self._keys[index : index + 1]
-            self.outcome.num_stored += self._slots.publish(claim, self._names[index], key, stamps[index], tick)
+            outcome.num_stored += self._slots.publish(claim, self._names[index], key, stamps[index], tick)
             claim.file.close()
-            self.outcome.num_bytes += self.batch.sizes[index]
-        self.outcome.num_blocks = self._num_with_room
+            outcome.num_bytes += self.batch.sizes[index]
+        outcome.num_blocks = self._num_with_room
         if self._num_with_room < len(self.batch):
-            self.outcome.reason = MissReason.FULL
+            outcome.reason = MissReason.FULL
 
     def _lock(self) -> None:
         slots = self._slots
         missing = self._missing_blocks()
-        sizes = [segment.slot_bytes(self.batch.sizes[index]) for index in missing]
+        slot_sizes = {size: segment.slot_bytes(size) for size in set(self.batch.sizes)}
+        sizes = [slot_sizes[self.batch.sizes[index]] for index in missing]
         claims = slots.claim(sizes, self._priorities.tick, self._held, slots.block_budget())
         self._claims = dict(zip(missing, claims, strict=False))
-        for index, claim in self._claims.items():
-            slots.table.rows.label(claim.slot, self.batch.namespace, self.batch.hashes[index], is_record=False)
+        hashes = [self.batch.hashes[index] for index in self._claims]
+        slots.table.rows.label_blocks([claim.slot for claim in claims], self.batch.namespace, hashes)
         if len(claims) < len(missing):
             self._num_with_room = missing[len(claims)]
 
@@ -283,10 +301,5 @@ class WriteLease(_Lease):
                 self._slots.unindex_if_unnamed(self._names[index], self._keys[index : index + 1])
         return list(np.flatnonzero(is_missing).tolist())
 
-    def _begin(self, index: int) -> Bytes:
-        key = segment.key_of(self.batch.namespace, self.batch.hashes[index])
-        return segment.begin(kept_mapping(self._claims[index].file), key, self.batch.sizes[index])
-
-    def _seal(self, index: int, checksum: int | None) -> None:
-        key = segment.key_of(self.batch.namespace, self.batch.hashes[index])
-        segment.seal(kept_mapping(self._claims[index].file), key, checksum)
+    def _key(self, index: int) -> bytes:
+        return segment.key_of(self.batch.namespace, self.batch.hashes[index])

@@ -4,13 +4,14 @@ import contextlib
 import ctypes
 import mmap
 import os
-from collections import OrderedDict
+import random
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from . import kernel
 from .directory import File
 
 Bytes = NDArray[np.uint8]
@@ -27,20 +28,29 @@ _libc.mmap.argtypes = (
     ctypes.c_long,
 )
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+_mincore = _libc.mincore
+_mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p)
 
 
-class _Mapping:
-    """Owns mapped memory, and unmaps it when the last array made from it is gone."""
+class _Memory:
+    """Mapped memory for numpy, whose arrays keep its owner alive."""
 
-    _unmap = _libc.munmap  # Held here, since the module's names may be gone at exit.
-
-    def __init__(self, address: int, num_bytes: int, *, writable: bool) -> None:
-        self._extent = (address, num_bytes)
+    def __init__(self, address: int, num_bytes: int, owner: object, *, writable: bool = True) -> None:
+        self._owner = owner
         self.__array_interface__ = {
             "data": (address, not writable),
             "shape": (num_bytes,),
             "typestr": "|u1",
         }
+
+
+class _Mapping:
+    """Owns mapped memory, and unmaps it at its own end."""
+
+    _unmap = _libc.munmap  # Held here, since the module's names may be gone at exit.
+
+    def __init__(self, address: int, num_bytes: int) -> None:
+        self._extent = (address, num_bytes)
 
     def __del__(self) -> None:
         self._unmap(*self._extent)
@@ -52,7 +62,7 @@ def map_file(file: File, num_bytes: int, *, writable: bool = True, populate: boo
     address = _libc.mmap(None, num_bytes, protection, flags, file.fd, 0)
     if address == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return np.asarray(_Mapping(address, num_bytes, writable=writable))
+    return np.asarray(_Memory(address, num_bytes, _Mapping(address, num_bytes), writable=writable))
 
 
 @contextlib.contextmanager
@@ -73,29 +83,70 @@ def _mapping_limit() -> int:
 
 
 MAX_KEPT_MAPPINGS = _mapping_limit() // 3
+MAX_CHECKED_MAPPINGS = 4096  # By one call of `drop_released_mappings`.
 
-# The kernel limits the mappings of a process, so all pools share this cache.
+# Linux limits the mappings of a process, so all pools share this cache. The native kernel has its own instead.
 # It is keyed by device and inode, since a rebuilt pool reuses its names.
-_kept: OrderedDict[tuple[int, int], Bytes] = OrderedDict()
+_kept: dict[tuple[int, int], Bytes] = {}
 
 
-def kept_mapping(file: File) -> Bytes:
-    """Map a locked slot, and keep the mapping: faulting its pages in costs as much as copying them."""
+def kept_mapping(file: File) -> Bytes | None:
+    """Map a locked slot, and keep the mapping: faulting its pages in costs as much as copying them.
+
+    Past the cap, return None and drop no other mapping. Slots are used in turn, so every use would
+    map one, and that is slower than the descriptor.
+    """
     status = file.status
     key = (status.st_dev, status.st_ino)
+    if kernel.is_native:
+        kept = kernel.native.keep_mapping(file.fd, *key, status.st_size, MAX_KEPT_MAPPINGS)
+        if kept is None:
+            return None
+        address, owner = kept
+        return np.asarray(_Memory(address, status.st_size, owner))
     array = _kept.get(key)
     if array is None or len(array) != status.st_size:
+        _kept.pop(key, None)
+        if len(_kept) >= MAX_KEPT_MAPPINGS:
+            return None
         array = map_file(file, status.st_size)
         _kept[key] = array
-        if len(_kept) > MAX_KEPT_MAPPINGS:
-            with contextlib.suppress(KeyError):
-                _kept.popitem(last=False)
     return array
 
 
+def map_slot(file: File) -> Bytes:
+    """Return a locked slot's memory for use in place. Past the cap the mapping lasts as long as the array."""
+    kept = kept_mapping(file)
+    return map_file(file, file.status.st_size) if kept is None else kept
+
+
+def drop_kept_mapping(file: File) -> None:
+    key = (file.status.st_dev, file.status.st_ino)
+    _kept.pop(key, None)
+    if kernel.is_native:
+        kernel.native.drop_mapping(*key)
+
+
 def drop_kept_mappings() -> None:
-    """Drop every kept mapping, so that the kernel can free the memory of deleted files."""
+    """Drop every kept mapping, so that Linux can free the memory of deleted files."""
     _kept.clear()
+    if kernel.is_native:
+        kernel.native.drop_all_mappings()
+
+
+def drop_released_mappings() -> None:
+    """Check some kept mappings, and drop those of slots that another process has released.
+
+    A released slot is truncated, so its first page is no longer in memory.
+    """
+    if kernel.is_native:
+        kernel.native.drop_truncated_mappings(MAX_CHECKED_MAPPINGS)
+        return
+    kept = list(_kept.copy().items())
+    residence = ctypes.create_string_buffer(1)
+    for key, array in random.Random().sample(kept, min(len(kept), MAX_CHECKED_MAPPINGS)):
+        if _mincore(array.ctypes.data, 1, residence) == 0 and not residence.raw[0] & 1:
+            _kept.pop(key, None)
 
 
 # An inherited mapping would keep the lock that the parent took on its file, even after the parent's death.

@@ -12,7 +12,7 @@ from ..errors import PoolError
 from ..identity import encode_facts, namespace_digest
 from ..settings import Settings
 from . import maintenance, segment, transfer
-from .buffers import Pieces
+from .buffers import measure
 from .directory import block_name
 from .eviction import MAX_CHAIN_BLOCKS, Chain
 from .index import Group, PrefixIndex
@@ -209,12 +209,13 @@ class Namespace:
 
     def _batch(
         self, hashes: Iterable[bytes], blocks: Iterable[object], *, writable: bool
-    ) -> tuple[BlockBatch, list[Pieces]]:
+    ) -> tuple[BlockBatch, list[object]]:
         chain = _checked_hashes(hashes)
-        pieces = [Pieces(block, writable=writable) for block in blocks]
+        pieces = list(blocks)
+        sizes = measure(pieces, writable=writable)
         if len(pieces) != len(chain):
             raise ValueError(f"There are {len(chain)} hashes and {len(pieces)} blocks. Give one block for each hash.")
-        return BlockBatch(self._digest, chain, [block.num_bytes for block in pieces]), pieces
+        return BlockBatch(self._digest, chain, sizes), pieces
 
     def _chain(self, hashes: Sequence[bytes]) -> Chain:
         chain = Chain(self._digest)

@@ -15,7 +15,7 @@ import numpy as np
 from ..identity import MAX_FACTS_BYTES, MODEL_DIGEST_BYTES, Fixes
 from . import segment
 from .directory import File
-from .mapping import kept_mapping
+from .mapping import map_slot
 from .slots import Slots
 from .table import BusyError, Field, namespace_key
 
@@ -64,9 +64,9 @@ def store_record(slots: Slots, namespace: bytes, content: bytes) -> File | None:
     table = slots.table
     with contextlib.ExitStack() as files:
         size = segment.slot_bytes(len(content))
-        for slot, file in slots.claim([size], table.header[Field.CLOCK] + 1, files, table.capacity):
+        for slot, file, _ in slots.claim([size], table.header[Field.CLOCK] + 1, files, table.capacity):
             table.rows.label(slot, namespace, b"", is_record=True)
-            memory = kept_mapping(file)
+            memory = map_slot(file)
             key = segment.key_of(namespace, b"")
             segment.begin(memory, key, len(content)).data[:] = content
             memory[segment.content_bytes(len(content)) :] = 0  # A tally counts here.

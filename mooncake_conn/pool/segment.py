@@ -5,8 +5,7 @@ import os
 import struct
 import time
 
-import xxhash
-
+from . import kernel
 from .directory import File
 from .mapping import Bytes
 
@@ -47,14 +46,17 @@ def key_of(namespace: bytes, block_hash: bytes) -> bytes:
 
 def checksum(key: bytes, payload: Bytes) -> int:
     """Return a checksum that is seeded by the key, so that a payload is valid only under its own header."""
-    return xxhash.xxh3_64_intdigest(payload.data, xxhash.xxh3_64_intdigest(key))
+    return kernel.xxh3(payload.data, kernel.xxh3(key))
+
+
+def new_nonce() -> int:
+    """Return a number that is never zero nor a slot's last nonce, so that no fresh or old trailer agrees with it."""
+    return ((time.time_ns() ^ (os.getpid() << 42)) & _NONCE_MASK) | 1
 
 
 def begin(segment: Bytes, key: bytes, payload_bytes: int) -> Bytes:
     """Write the header, and return the payload to fill. The segment is invalid until `seal`."""
-    # The nonce is never zero nor the slot's last one, so that no fresh or old trailer agrees with it.
-    nonce = ((time.time_ns() ^ (os.getpid() << 42)) & _NONCE_MASK) | 1
-    _EXTENT.pack_into(segment.data, _KEY.size, payload_bytes, nonce)
+    _EXTENT.pack_into(segment.data, _KEY.size, payload_bytes, new_nonce())
     # The key comes after the nonce. Otherwise a kill here would leave the old block valid under the new key.
     segment.data[: _KEY.size] = key
     return segment[HEADER_BYTES : HEADER_BYTES + payload_bytes]

@@ -6,14 +6,18 @@ state that the next claimer can pick up, since the process may die after any of 
 
 import contextlib
 import errno
+import itertools
 import os
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from ..errors import FaultLog
 from ..settings import format_size
-from . import doubling
+from . import calls, doubling
 from .directory import (
     BLOCK_NAME,
     DRAFT_NAME,
@@ -25,10 +29,9 @@ from .directory import (
     block_name,
     slot_name,
 )
-from .mapping import drop_kept_mappings
+from .mapping import drop_kept_mapping, drop_kept_mappings
 from .memory import tightest_limit
 from .table import LOCK_TIMEOUT_SECONDS, ROW, BusyError, Field, Keys, Table, table_bytes
-from .threads import for_each, num_threads_for
 from .victims import Candidate, Victims
 
 LOCK_RETRY_SECONDS = 1.0
@@ -40,6 +43,7 @@ class Claim(NamedTuple):
 
     slot: int
     file: File
+    is_new: bool = False  # Nothing has touched its pages.
 
 
 class Slots:
@@ -73,15 +77,24 @@ class Slots:
         """Get slots for as many of the leading sizes as possible, by growth or else by eviction."""
         claims: list[Claim] = []
         victims = self._victims.candidates(tick)
+        others: deque[Candidate] = deque()  # The victims that `_recycle` has left, to be evicted one by one.
         while len(claims) < len(sizes):
             claims += self._grow(sizes[len(claims) :], files, budget)
             while len(claims) < len(sizes):
                 size = sizes[len(claims)]
                 if table_bytes(self.table.rows.count) + size > budget:
                     return claims
-                victim = self._evict_next(victims, tick)
-                if victim is None:
+                if not others and self.table.used_bytes <= self.table.capacity:
+                    recycled = self._recycle(sizes[len(claims) :], victims, others, tick, files)
+                    claims += recycled
+                    if recycled or others:
+                        continue
+                candidate = others.popleft() if others else next(victims, None)
+                if candidate is None:
                     return claims
+                victim = self._evict(*candidate, tick)
+                if victim is None:
+                    continue
                 files.enter_context(victim.file)
                 has_other_size = self.table.rows.size.item(victim.slot) != size
                 if has_other_size or self.table.used_bytes > self.table.capacity:
@@ -125,23 +138,29 @@ class Slots:
         if rows.is_record.item(claim.slot):
             self.table.header[Field.RECORD_CHANGES] += 1
         elif rows.hash_bytes.item(claim.slot):
-            name = block_name(*rows.label_of(claim.slot))
-            status = self.directory.status(name)
-            if status is None:
-                return
-            # The name may belong to another slot by now. If it is the only link, its slot was deleted.
-            is_ours = status.st_ino == claim.file.status.st_ino
-            if is_ours or (status.st_nlink == 1 and self.directory.trusts(status)):
-                self.directory.unlink(name)
+            calls.unlink_names(self.directory, [block_name(*rows.label_of(claim.slot))], [claim.file])
 
     def release(self, claim: Claim, timeout: float = LOCK_TIMEOUT_SECONDS) -> None:
         """Give an unpublished slot's memory back to the host."""
         # Unlinking alone would free nothing while any process has the file mapped.
         os.ftruncate(claim.file.fd, 0)
+        drop_kept_mapping(claim.file)
         with self.table.locked(timeout):
             self.table.uncharge(claim.slot)
         self.directory.unlink(self.name_of(claim.slot))
         claim.file.close()
+
+    def publish_leading(self, claims: list[Claim], names: list[str], keys: Keys, stamps: list[int], tick: int) -> int:
+        """Publish written slots up to the first whose name cannot simply be linked, and return their number."""
+        count = calls.link_names(self.directory, [self.name_of(claim.slot) for claim in claims], names)
+        slots = [claim.slot for claim in claims[:count]]
+        rows = self.table.rows
+        chosen = np.array(slots, np.intp)
+        rows.stamp[chosen] = stamps[:count]
+        rows.tick[chosen] = tick
+        for slot, key in zip(slots, keys.tolist(), strict=False):
+            rows.publish(slot, key)
+        return count
 
     def publish(self, claim: Claim, name: str, key: Keys, stamp: int, tick: int) -> bool:
         """Link a written slot under its block's name.
@@ -229,12 +248,60 @@ class Slots:
         except FileNotFoundError:
             return False
 
-    def _evict_next(self, victims: Iterator[Candidate], tick: int) -> Claim | None:
+    def _recycle(
+        self,
+        sizes: Sequence[int],
+        victims: Iterator[Candidate],
+        others: deque[Candidate],
+        tick: int,
+        files: contextlib.ExitStack,
+    ) -> list[Claim]:
+        """Evict a victim for each of the leading equal sizes, all at once.
+
+        This is `_evict` for the plain case: an idle block's slot of that size. Other victims go to `others`.
+        """
+        size = sizes[0]
+        num_wanted = sum(1 for _ in itertools.takewhile(size.__eq__, sizes))
+        chosen: list[Candidate] = []
+        rows = self.table.rows
         for slot, stamp in victims:
-            claim = self._evict(slot, stamp, tick)
-            if claim is not None:
-                return claim
-        return None
+            if slot >= rows.count:
+                rows = self.table.rows
+            if rows.stamp.item(slot) != stamp or rows.tick.item(slot) >= tick:
+                continue  # It was used after it was chosen.
+            if rows.size.item(slot) != size:
+                others.append((slot, stamp))
+                break
+            chosen.append((slot, stamp))
+            if len(chosen) == num_wanted:
+                break
+        if not chosen:
+            return []
+        locked = calls.lock_slots(self.directory, [self.name_of(slot) for slot, _ in chosen], size, files)
+
+        # Only now that they are locked do the rows hold still.
+        slots, stamps = np.array(chosen, np.int64).T
+        seen = rows.all[slots]
+        is_plain = (seen["stamp"] == stamps) & (seen["tick"] < tick) & (seen["size"] == size)
+        is_plain &= (seen["is_record"] == 0) & (seen["hash_bytes"] != 0)
+        claims = []
+        refused = []
+        for candidate, file, is_usable in zip(chosen, locked, is_plain.tolist(), strict=True):
+            if file is not None and is_usable:
+                claims.append(Claim(candidate[0], file))
+                continue
+            refused.append(candidate)
+            if file is not None:
+                file.close()
+        others.extendleft(reversed(refused))
+
+        slots = np.array([claim.slot for claim in claims], np.int64)
+        self.table.header[Field.EVICTIONS] += int(np.count_nonzero(rows.key[slots]))
+        rows.unindex(slots)
+        names = [block_name(*rows.label_of(claim.slot)) for claim in claims]
+        calls.unlink_names(self.directory, names, [claim.file for claim in claims])
+        rows.tick[slots] = tick  # This keeps the batch from evicting them again.
+        return claims
 
     def _evict(self, slot: int, stamp: int, tick: int) -> Claim | None:
         """Claim a slot and unpublish its block, unless it was used after it was chosen."""
@@ -270,39 +337,34 @@ class Slots:
         """Claim new slots for as many of the leading sizes as the budget and the host allow."""
         if self.table.used_bytes + sizes[0] > budget and not self.table.header[Field.DIRTY]:
             return []
-        claims: list[Claim] = []
-        for slot, size in zip(self._charge(sizes, budget), sizes, strict=False):
-            # Another process can evict a new slot until we have locked it.
-            claim = self.lock(slot)
-            if claim is None:
-                break
-            files.enter_context(claim.file)
-            rows = self.table.rows
-            if rows.size.item(slot) != size or rows.key.item(slot):
-                claim.file.close()
-                break
-            if claim.file.status.st_nlink > 1:
-                self.unpublish(claim)
-            claims.append(claim)
-        return self._allocate_leading(claims, sizes[: len(claims)])
-
-    def _allocate_leading(self, claims: list[Claim], sizes: Sequence[int]) -> list[Claim]:
-        """Get the pages of each slot, and return the claims before the first that got none."""
-
-        def allocate_early(index: int) -> None:
-            with contextlib.suppress(OSError):  # `_allocate` tries again below, and handles the error.
-                if not claims[index].file.status.st_size:
-                    claims[index].file.allocate(sizes[index])
-
+        slots = self._charge(sizes, budget)
+        created = calls.lock_slots(self.directory, [self.name_of(slot) for slot in slots], 0, files)
+        found = [self._claim_new(*each, files) for each in zip(slots, sizes, created, strict=False)]
+        claims = [claim for claim in itertools.takewhile(bool, found) if claim]
         # Getting pages takes longer than filling them, so it is worth several threads.
-        if num_threads_for(len(claims), sum(sizes)) > 1:
-            for_each(allocate_early, len(claims), sum(sizes))
-        for index, (claim, size) in enumerate(zip(claims, sizes, strict=True)):
-            if not self._allocate(claim, size):
-                for unused in claims[index + 1 :]:
-                    unused.file.close()
-                return claims[:index]
-        return claims
+        count = calls.allocate([claim.file for claim in claims], list(sizes[: len(claims)]))
+        while count < len(claims) and self._allocate(claims[count], sizes[count]):
+            count += 1
+        calls.close_files(claim.file for claim in found[count:] if claim)
+        return claims[:count]
+
+    def _claim_new(self, slot: int, size: int, created: File | None, files: contextlib.ExitStack) -> Claim | None:
+        """Claim a slot that was just charged. Another process can evict it until we have locked it."""
+        rows = self.table.rows
+        if created is not None:
+            if rows.size.item(slot) == size and not rows.key.item(slot):
+                return Claim(slot, created, is_new=True)
+            created.close()  # If the slot is no longer charged, `lock` deletes the file.
+        claim = self.lock(slot)
+        if claim is None:
+            return None
+        files.enter_context(claim.file)
+        if rows.size.item(slot) != size or rows.key.item(slot):
+            claim.file.close()
+            return None
+        if claim.file.status.st_nlink > 1:
+            self.unpublish(claim)
+        return claim._replace(is_new=True)
 
     def _charge(self, sizes: Sequence[int], budget: int) -> list[int]:
         """Charge a free row for each of the leading sizes that fit, and return those slots."""

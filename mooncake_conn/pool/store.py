@@ -18,7 +18,7 @@ from ..errors import FaultLog, MissReason, PoolError
 from ..settings import Settings, format_size
 from .directory import Directory, File
 from .index import PrefixIndex, are_listed
-from .mapping import drop_kept_mappings
+from .mapping import drop_kept_mappings, drop_released_mappings
 from .memory import filesystem_of, resolve_capacity
 from .records import Record, write_record
 from .segment import slot_bytes
@@ -282,6 +282,7 @@ def _watch(reference: "weakref.ref[Store]", ends: threading.Event) -> None:
         if store is None:
             return
         store._let_go_if_deleted()
+        drop_released_mappings()
         del store  # A reference held while waiting would keep the store alive.
 
 

@@ -159,7 +159,7 @@ class Rows:
         self.index[half + start : half + stop] = self.index[start:stop]
         self.history[half + start : half + stop] = self.history[start:stop]
 
-    def unindex(self, slot: int) -> None:
+    def unindex(self, slot: int | Integers) -> None:
         """Clear a slot's row, so that no lookup finds it and it is evicted first."""
         self.key[slot] = 0
         self.stamp[slot] = 0
@@ -171,6 +171,15 @@ class Rows:
         self.hash_bytes[slot] = len(block_hash)
         self.is_record[slot] = is_record
         self.written[slot] = int(time.time())
+
+    def label_blocks(self, slots: Sequence[int], namespace: bytes, hashes: Sequence[bytes]) -> None:
+        chosen = np.array(slots, np.intp)
+        padded = b"".join([block_hash.ljust(MAX_HASH_BYTES, b"\0") for block_hash in hashes])
+        self.namespace[chosen] = np.void(namespace)
+        self.hash[chosen] = np.frombuffer(padded, self.hash.dtype)
+        self.hash_bytes[chosen] = list(map(len, hashes))
+        self.is_record[chosen] = False
+        self.written[chosen] = int(time.time())
 
     def label_of(self, slot: int) -> tuple[bytes, bytes]:
         """Return the namespace and the hash that were last written to a slot."""

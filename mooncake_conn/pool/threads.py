@@ -1,16 +1,14 @@
-"""Copies on several cores. numpy and xxhash release the GIL, and one core cannot fill the memory bus."""
+"""Python's work on several cores. numpy, checksums and system calls release the GIL. native/threads.c is the twin."""
 
-import contextlib
 import functools
 import os
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 
-MAX_THREADS = 4
+MAX_THREADS = 8
 MIN_BYTES_PER_THREAD = 1 << 20
 MIN_ITEM_BYTES = 128 << 10  # Below this, threads spend their time handing the GIL over.
-SWITCH_SECONDS = 20e-6
 
 
 @functools.lru_cache(maxsize=1)
@@ -22,30 +20,20 @@ def _helpers(pid: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(MAX_THREADS - 1, thread_name_prefix="mooncake-conn-copy")
 
 
-@contextlib.contextmanager
-def quick_handovers() -> Iterator[None]:
-    """Shorten Python's switch interval for a while.
-
-    Each block takes several calls that release the GIL. Beside a busy Python thread, getting it
-    back takes the whole interval, 5 ms by default. If callers overlap, the first restores the
-    interval, and the others only get slower.
-    """
-    usual = sys.getswitchinterval()
-    if usual < 2 * SWITCH_SECONDS:
-        yield
-        return
-    sys.setswitchinterval(SWITCH_SECONDS)
+def free_cores() -> int:
+    """Return how many cores this thread and its helpers can have without taking one from another thread."""
     try:
-        yield
-    finally:
-        if sys.getswitchinterval() < 2 * SWITCH_SECONDS:
-            sys.setswitchinterval(usual + 1e-7)  # Python rounds down to microseconds.
+        num_running = int(Path("/proc/loadavg").read_bytes().split()[3].partition(b"/")[0])
+    except (OSError, ValueError, IndexError):
+        num_running = 1
+    num_idle = max((os.cpu_count() or 1) - num_running, 0)
+    return min(num_idle + 1, len(os.sched_getaffinity(0)))
 
 
 def num_threads_for(count: int, total_bytes: int) -> int:
-    if total_bytes < max(count * MIN_ITEM_BYTES, 2 * MIN_BYTES_PER_THREAD):
+    if count < 2 or total_bytes < max(count * MIN_ITEM_BYTES, 2 * MIN_BYTES_PER_THREAD):
         return 1
-    return min(MAX_THREADS, len(os.sched_getaffinity(0)), count, total_bytes // MIN_BYTES_PER_THREAD)
+    return min(MAX_THREADS, free_cores(), count, total_bytes // MIN_BYTES_PER_THREAD)
 
 
 def for_each(work: Callable[[int], None], count: int, total_bytes: int) -> None:

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Generator, Iterator
 
 from ..errors import MissReason
+from . import copies
 from .buffers import Blocks
 from .directory import UntrustedFileError
 from .eviction import Priorities
@@ -13,10 +14,25 @@ from .store import Store
 
 def read(store: Store, batch: BlockBatch, blocks: Blocks) -> Outcome:
     """Copy the batch's leading intact blocks to `blocks`."""
+    count = 0
+    with store.attempt() as slots:
+        if slots:
+            verify = store.settings.verify
+            count = copies.read_blocks(
+                slots.directory, batch.namespace, batch.hashes, batch.sizes, blocks, verify=verify
+            )
     outcome = Outcome()
-    with reading(store, batch, outcome) as leases:
-        for span, lease in leases:
-            lease.copy_to(blocks[span])
+    if count < len(batch):
+        # A lease finds out what is wrong with the next block, and goes on if that has passed.
+        rest = blocks[count:]
+        try:
+            with reading(store, batch[count:], outcome) as leases:
+                for span, lease in leases:
+                    lease.copy_to(rest[span])
+        except WrongSizeError as error:
+            raise error.after(count) from None
+    outcome.num_blocks += count
+    outcome.num_bytes += sum(batch.sizes[:count])
     return outcome
 
 
@@ -46,8 +62,7 @@ def reading(store: Store, batch: BlockBatch, outcome: Outcome) -> Iterator[Itera
         try:
             yield opened
         except WrongSizeError as error:
-            index, stored_bytes, expected_bytes = error.args
-            raise WrongSizeError(outcome.num_blocks + index, stored_bytes, expected_bytes) from None
+            raise error.after(outcome.num_blocks) from None
     if outcome.reason == MissReason.DAMAGED:
         scrub(store, batch[outcome.num_blocks + 1 :])
     store.report(outcome.reason)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-import xxhash
 
+from ..pool import kernel
 from ..pool.directory import block_name
 from ..pool.lease import MissError, SegmentLease
 from ..pool.mapping import Bytes
@@ -111,8 +111,8 @@ def _load_exactly(tier: Tier, name: Name, offset: int, destinations: list[memory
 
 
 def _checksum(name: Name, data: Bytes) -> int:
-    seed = xxhash.xxh3_64_intdigest(_key_of(name))
-    return xxhash.xxh3_64_intdigest(data.data, seed)
+    seed = kernel.xxh3(_key_of(name))
+    return kernel.xxh3(data.data, seed)
 
 
 def _key_of(name: Name) -> bytes:

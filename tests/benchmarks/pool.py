@@ -13,7 +13,6 @@ from mooncake_conn import Pool, block_hashes
 from mooncake_conn.pool.directory import File
 from mooncake_conn.pool.mapping import drop_kept_mappings, map_file
 from mooncake_conn.pool.table import hash_keys
-from mooncake_conn.pool.threads import quick_handovers
 from tests.benchmarks.figures import Report, in_turns, ratios, scratch_pool, seconds
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
@@ -160,7 +159,7 @@ def beside_a_busy_thread(report):
 
     def in_background(action):
         # numpy gets the short switch interval too, which the pool sets for itself.
-        with quick_handovers(), ThreadPoolExecutor(1) as thread:
+        with ThreadPoolExecutor(1) as thread:
             future = thread.submit(action)
             while not future.done():
                 sum(range(100))

@@ -4,7 +4,18 @@ from types import SimpleNamespace
 import pytest
 
 from mooncake_conn import Pool, errors
-from mooncake_conn.pool import directory, slots, store
+from mooncake_conn.pool import directory, kernel, mapping, slots, store
+from tests.conftest import require
+
+
+@pytest.fixture(autouse=True, params=["native", "twin"])
+def either_kernel(request, monkeypatch):
+    """Every test of the pool runs on the native kernel, and again on its Python twin."""
+    require(request.param == "twin" or kernel.native, "the native kernel is not built: `make test` builds it")
+    mapping.drop_kept_mappings()
+    monkeypatch.setattr(kernel, "is_native", request.param == "native")
+    yield request.param
+    mapping.drop_kept_mappings()
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Interrupts code before its Nth system call. The calls are found by profiling, so a new one is covered unasked.
 
 Reading a file of /proc or listing a folder counts as one call. munmap, which cannot fail here, counts as none.
+So does a call of the native kernel that changes no file. Any other counts as one, and its twin has the steps within it.
 """
 
 import contextlib
@@ -11,9 +12,10 @@ from unittest import mock
 
 from mooncake_conn.pool import mapping
 
-SYSTEM_MODULES = {"posix", "fcntl", "io", "_io"}
+SYSTEM_MODULES = {"posix", "fcntl", "io", "_io", "mooncake_conn.pool._native"}
 # These change nothing that another process sees, and cannot fail.
 INERT = {"fspath", "getegid", "geteuid", "getgroups", "getpid", "strerror", "text_encoding", "urandom"}
+INERT |= {"checksum", "measure", "drop_mapping", "drop_all_mappings", "keep_mapping"}
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import pickle
+import re
 import signal
 import traceback
 from pathlib import Path
@@ -103,6 +104,11 @@ def num_descriptors():
 
 def mapped_files(folder):
     return [line for line in Path("/proc/self/maps").read_text().splitlines() if str(folder) in line]
+
+
+def mapped_slots(folder):
+    """The inodes of the mapped slots. A mapping bears the name that it was opened by, which may be a block's."""
+    return [int(line.split()[4]) for line in mapped_files(folder) if re.search(r"\.(slot|[0-9a-f]{32})\.", line)]
 
 
 class Child:

@@ -10,10 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from mooncake_conn import PoolError
-from mooncake_conn.pool.buffers import Pieces
+from mooncake_conn.pool.lease import WriteLease
 from mooncake_conn.pool.records import Record, read_records
 from mooncake_conn.pool.table import ATTACH_TIMEOUT_SECONDS, LOCK_TIMEOUT_SECONDS
-from mooncake_conn.pool.threads import quick_handovers
 
 from . import support
 from .support import FACTS, Child, chain, get, put, room_for
@@ -117,7 +116,7 @@ def test_an_engine_in_a_crash_loop_costs_nothing(open_pool, monkeypatch):
     def crash(number):
         engine = open_pool(None)
         support.store_of(engine).join(Record(bytes.fromhex(engine.namespace(FACTS).digest), FACTS, {"run": number}))
-        monkeypatch.setattr(Pieces, "copy_to", lambda *_: signal.raise_signal(signal.SIGKILL))
+        monkeypatch.setattr(WriteLease, "commit", lambda *_: signal.raise_signal(signal.SIGKILL))
         put(engine, chain(number, 2))
 
     for number in range(20):
@@ -162,11 +161,3 @@ def test_a_process_stopped_while_it_rebuilds_the_pool_costs_no_more(pool, clock)
         assert clock.now - start == pytest.approx(LOCK_TIMEOUT_SECONDS, abs=0.01)
     clock.now += 1
     assert put(pool, HASHES) == get(pool, HASHES) == 4
-
-
-def test_copies_shorten_the_switch_interval_and_put_it_back():
-    usual = sys.getswitchinterval()
-    for _ in range(100):
-        with quick_handovers(), quick_handovers():
-            assert sys.getswitchinterval() < usual / 100
-    assert sys.getswitchinterval() == usual

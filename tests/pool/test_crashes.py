@@ -141,8 +141,12 @@ def destroy(case):
 
 
 NEVER_RAISE = (first_put, put_that_doubles_the_table, read, read_a_damaged_block, evict, evict_for_a_larger_block)
+OPERATIONS = (create, create_for_a_group, attach, rebuild, *NEVER_RAISE, resize, clear, destroy)
+# The twin can be interrupted between any two calls. The kernel runs the operations that are mostly its own.
 each_operation = pytest.mark.parametrize(
-    "operation", [create, create_for_a_group, attach, rebuild, *NEVER_RAISE, resize, clear, destroy]
+    ("operation", "either_kernel"),
+    [(each, "twin") for each in OPERATIONS] + [(each, "native") for each in (first_put, read_a_damaged_block, evict)],
+    indirect=["either_kernel"],
 )
 
 
@@ -178,6 +182,8 @@ def errors_of(call):
     name = call.split()[-1]
     if call.startswith("File.close") or name == "access":
         return ()  # Linux always lets go of a lock and a descriptor, and os.access never raises.
+    if name in ("close_files", "lock_slots", "link_names", "allocate"):
+        return ()  # The kernel leaves these calls' errors for Python to meet again.
     if name in ("stat", "lstat", "fstat", "statvfs", "flock", "pread", "mmap", "unlink"):
         return (errno.ENOMEM,)
     return (errno.ENOSPC, errno.EMFILE, errno.ENOMEM)

@@ -167,11 +167,11 @@ def test_opening_a_damaged_pool_says_that_it_starts_empty(pool, open_pool, caplo
 def test_an_idle_process_lets_go_of_a_deleted_pool(open_pool, pool_dir, monkeypatch):
     monkeypatch.setattr(store, "WATCH_SECONDS", 0.01)
     pool = open_pool()
-    put(pool, HASHES)
-    assert len(support.mapped_files(pool_dir / "mckv.p.slot")) == 6
+    assert put(pool, HASHES) == get(pool, HASHES)
+    assert len(support.mapped_slots(pool_dir)) == 6
     delete_everything(pool)
     deadline = time.monotonic() + 60
-    while support.mapped_files(pool_dir / "mckv.p.slot"):
+    while support.mapped_slots(pool_dir):
         assert time.monotonic() < deadline
         time.sleep(0.01)
 
@@ -188,18 +188,18 @@ def test_slots_deleted_under_an_intact_table_do_not_stay_in_memory(open_pool, po
 
 def test_a_long_write_ends_when_the_pool_is_replaced(open_pool, monkeypatch):
     monkeypatch.setattr(lease, "MAX_LEASE_BLOCKS", 1)
-    pool, publish = open_pool(support.room_for(5)), Slots.publish
+    pool, publish = open_pool(support.room_for(5)), Slots.publish_leading
     put(pool, chain("old", 5))
     put(pool, chain("older", 1))  # The queue of victims is filled.
 
     def publish_and_replace(*args):
-        monkeypatch.setattr(Slots, "publish", publish)
-        is_first = publish(*args)
+        monkeypatch.setattr(Slots, "publish_leading", publish)
+        count = publish(*args)
         delete_everything(pool)
         open_pool(support.room_for(5))
-        return is_first
+        return count
 
-    monkeypatch.setattr(Slots, "publish", publish_and_replace)
+    monkeypatch.setattr(Slots, "publish_leading", publish_and_replace)
     assert put(pool, HASHES) == 1
     assert support.files_of(pool) == [table_of(pool)]
 

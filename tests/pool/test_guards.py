@@ -1,5 +1,7 @@
 """The reader's two guards. Without its lock, or without its check of the key, a reader here gets a wrong block."""
 
+import pytest
+
 from mooncake_conn.pool.buffers import Pieces
 from mooncake_conn.pool.directory import File
 
@@ -7,6 +9,9 @@ from .support import chain, get, put, room_for
 
 OLD = chain("old", 4)
 NEW = chain("new", 4)
+
+# Python cannot stop the kernel within a block. test_kernel.py races it instead.
+pytestmark = pytest.mark.parametrize("either_kernel", ["twin"], indirect=True)
 
 
 def race_a_writer(open_pool, monkeypatch, kind, method, *, verify):

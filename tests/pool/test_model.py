@@ -6,7 +6,7 @@ import tempfile
 
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 from mooncake_conn import Pool
 from mooncake_conn.pool.segment import slot_bytes
@@ -105,7 +105,6 @@ class PoolAgainstDictionary(RuleBasedStateMachine):
         assert all(bytes(data) == self.stored[key] for key, data in self.viewed.items())
 
 
-TestPoolAgainstDictionary = PoolAgainstDictionary.TestCase
-TestPoolAgainstDictionary.settings = settings(
-    max_examples=15, stateful_step_count=40, deadline=None, derandomize=True, database=None
-)
+def test_the_pool_agrees_with_a_dictionary():
+    limits = settings(max_examples=15, stateful_step_count=40, deadline=None, derandomize=True, database=None)
+    run_state_machine_as_test(PoolAgainstDictionary, settings=limits)

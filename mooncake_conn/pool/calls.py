@@ -1,0 +1,87 @@
+"""The system calls for a lease's slots, a batch at a time."""
+
+import contextlib
+from collections.abc import Iterable
+
+from . import kernel
+from .directory import Directory, File
+from .threads import for_each
+
+
+def lock_slots(directory: Directory, names: list[str], size: int, held: contextlib.ExitStack) -> list[File | None]:
+    """Lock the slots that are idle and have this size, with all of their pages. Return None for each other one.
+
+    With a size of zero they are created. `held` closes them.
+    """
+    files: list[File | None] = []
+    held.callback(close_files, files)
+    if kernel.is_native:
+        fds = memoryview(kernel.native.lock_slots(directory.for_kernel, names, size)).cast("i")
+        files += [File(fd) if fd >= 0 else None for fd in fds]
+        return files
+    for name in names:
+        files.append(None)
+        with contextlib.suppress(OSError), contextlib.ExitStack() as refused:
+            file = refused.enter_context(directory.open(name, create=not size))
+            is_locked = file.try_lock(exclusive=True)
+            # An empty file that has a block's name too is no new one.
+            has_plain_links = file.status.st_nlink >= 1 if size else file.status.st_nlink == 1
+            if is_locked and has_plain_links and file.status.st_size == size and file.is_allocated(size):
+                files[-1] = file
+                refused.pop_all()
+    return files
+
+
+def allocate(files: list[File], sizes: list[int]) -> int:
+    """Give empty files their pages, and return how many leading ones got them."""
+    if kernel.is_native:
+        for file in files:
+            file.forget_status()
+        return kernel.native.allocate([file.fd for file in files], sizes)
+    failures = [len(files)]
+
+    def allocate_one(index: int) -> None:
+        with contextlib.suppress(OSError):
+            if not files[index].status.st_size:
+                files[index].allocate(sizes[index])
+                return
+        failures.append(index)
+
+    for_each(allocate_one, len(files), sum(sizes))
+    return min(failures)
+
+
+def unlink_names(directory: Directory, names: list[str], files: list[File]) -> None:
+    """Delete each name, unless it leads to another slot than its file by now."""
+    if kernel.is_native:
+        kernel.native.unlink_names(directory.for_kernel, names, [file.fd for file in files])
+        return
+    for name, file in zip(names, files, strict=True):
+        status = directory.status(name)
+        if status is None:
+            continue
+        # If the name is the only link, its slot was deleted.
+        if status.st_ino == file.status.st_ino or (status.st_nlink == 1 and directory.trusts(status)):
+            directory.unlink(name)
+
+
+def link_names(directory: Directory, sources: list[str], names: list[str]) -> int:
+    """Link each source under its name, and return how many came before the first that failed."""
+    if kernel.is_native:
+        return kernel.native.link_names(directory.for_kernel, sources, names)
+    for count, (source, name) in enumerate(zip(sources, names, strict=True)):
+        try:
+            directory.link(source, name)
+        except OSError:
+            return count
+    return len(names)
+
+
+def close_files(files: Iterable[File | None]) -> None:
+    """Unlock and close those of the files that are open."""
+    open_files = [file for file in files if file is not None and file.fd >= 0]
+    if kernel.is_native:
+        kernel.native.close_files([file.detach() for file in open_files])
+        return
+    for file in open_files:
+        file.close()

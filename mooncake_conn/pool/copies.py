@@ -1,0 +1,111 @@
+"""Copies a batch of blocks between segments and a caller's memory, and checksums them on the way."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from . import kernel, mapping, segment
+from .buffers import ArrayRows, Blocks, pieces_of
+from .directory import Directory, File, block_name
+from .threads import for_each
+
+
+class Target(NamedTuple):
+    """A locked slot, and the block to write to it."""
+
+    file: File
+    block_hash: bytes
+    size: int
+    is_new: bool  # Mapping new pages would clear them first, so they are written through the descriptor.
+
+
+def read_blocks(
+    directory: Directory,
+    namespace: bytes,
+    hashes: Sequence[bytes],
+    sizes: Sequence[int],
+    blocks: Blocks,
+    *,
+    verify: bool,
+) -> int:
+    """Lock, check and copy each block, and return how many leading ones were intact and of the expected size.
+
+    This changes nothing in the pool, and does not say what is wrong with the next block.
+    """
+    if kernel.is_native:
+        arguments = (directory.for_kernel, namespace, list(hashes), list(sizes), *_for_kernel(blocks))
+        return kernel.native.read_blocks(*arguments, verify, mapping.MAX_KEPT_MAPPINGS)
+    failures = [len(hashes)]
+
+    def read_one(index: int) -> None:
+        if index > failures[-1]:
+            return
+        with contextlib.suppress(OSError), directory.open(block_name(namespace, hashes[index])) as file:
+            if file.try_lock(exclusive=False) and file.status.st_size == segment.slot_bytes(sizes[index]):
+                payload = _payload(file, segment.key_of(namespace, hashes[index]), verify=verify)
+                if payload is not None and len(payload) == sizes[index]:
+                    pieces_of(blocks, index).fill_from(payload)
+                    return
+        failures.append(index)
+
+    for_each(read_one, len(hashes), sum(sizes))
+    return min(failures)
+
+
+def write_blocks(namespace: bytes, targets: Sequence[Target], blocks: Blocks) -> None:
+    """Make each target a valid segment that holds its block."""
+    if not targets:
+        return
+    if kernel.is_native:
+        files, hashes, sizes, are_new = zip(*targets, strict=True)
+        fds = [file.fd for file in files]
+        limits = [0 if is_new else mapping.MAX_KEPT_MAPPINGS for is_new in are_new]
+        buffers, rows = _for_kernel(blocks)
+        kernel.native.write_blocks(fds, namespace, [*hashes], [*sizes], buffers, rows, segment.new_nonce(), limits)
+        return
+
+    def write_one(index: int) -> None:
+        file, block_hash, size, is_new = targets[index]
+        kept = None if is_new else mapping.kept_mapping(file)
+        memory = np.zeros(segment.content_bytes(size), np.uint8) if kept is None else kept
+        key = segment.key_of(namespace, block_hash)
+        pieces_of(blocks, index).copy_to(segment.begin(memory, key, size))
+        segment.seal(memory, key)
+        if kept is None:
+            _write_all(file, memory)
+
+    for_each(write_one, len(targets), sum(target.size for target in targets))
+
+
+def _for_kernel(blocks: Blocks) -> tuple[list[object], list[int] | None]:
+    if isinstance(blocks, ArrayRows):
+        return list(blocks.arrays), list(blocks.block_ids)
+    return list(blocks), None
+
+
+def _payload(file: File, key: bytes, *, verify: bool) -> mapping.Bytes | None:
+    if not segment.is_safe_to_map(file):
+        return None
+    memory = mapping.kept_mapping(file)
+    if memory is None:
+        memory = np.empty(file.status.st_size, np.uint8)
+        done = 0
+        while done < len(memory):  # One call moves 2 GiB at most.
+            num_read = os.preadv(file.fd, [memory.data[done:]], done)
+            if not num_read:
+                return None
+            done += num_read
+    return segment.payload_of(memory, key, verify=verify)
+
+
+def _write_all(file: File, content: mapping.Bytes) -> None:
+    done = 0
+    while done < len(content):
+        num_written = os.pwrite(file.fd, content.data[done:], done)
+        if not num_written:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        done += num_written

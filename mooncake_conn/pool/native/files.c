@@ -1,0 +1,92 @@
+// The pool's files, by the rules of directory.py.
+
+#include "kernel.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <string.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+enum { OPEN_FLAGS = O_RDWR | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC };
+
+// A path that is too long comes out empty, and so names no file.
+static const char *path_of(const struct directory *directory, const char *name, char path[PATH_MAX]) {
+    size_t length = strlen(name) + 1;
+    if (directory->root_length + length > PATH_MAX)
+        return "";
+    memcpy(path, directory->root, directory->root_length);
+    memcpy(path + directory->root_length, name, length);
+    return path;
+}
+
+static bool trusts(const struct directory *directory, const struct stat *status) {
+    if (!S_ISREG(status->st_mode) || status->st_mode & S_IWOTH)
+        return false;
+    if (directory->group < 0)
+        return status->st_uid == directory->user && !(status->st_mode & S_IWGRP);
+    return status->st_gid == directory->group && status->st_mode & S_IWGRP;
+}
+
+bool is_allocated(const struct stat *status, size_t size) {
+    return (size_t)status->st_size == size && status->st_blocks * 512 >= status->st_size;
+}
+
+void close_locked(int fd) {
+    flock(fd, LOCK_UN); // A mapping made from this descriptor would keep the lock.
+    close(fd);
+}
+
+// Keep a descriptor if it can be locked, and is then a trusted file that has a name and all of its pages.
+static int locked(const struct directory *directory, int fd, int operation, size_t size, struct stat *status) {
+    if (fd < 0)
+        return -1;
+    bool is_locked = !flock(fd, operation | LOCK_NB) && !fstat(fd, status);
+    if (is_locked && trusts(directory, status) && status->st_nlink && is_allocated(status, size))
+        return fd;
+    close_locked(fd);
+    return -1;
+}
+
+int open_block(const struct directory *directory, const char *name, size_t size, struct stat *status) {
+    char path[PATH_MAX];
+    return locked(directory, open(path_of(directory, name, path), OPEN_FLAGS), LOCK_SH, size, status);
+}
+
+int open_slot(const struct directory *directory, const char *name, size_t size) {
+    char path[PATH_MAX];
+    struct stat status;
+    return locked(directory, open(path_of(directory, name, path), OPEN_FLAGS), LOCK_EX, size, &status);
+}
+
+int create_slot(const struct directory *directory, const char *name) {
+    if (directory->group >= 0)
+        return -1; // A group's file starts as a draft.
+    char path[PATH_MAX];
+    struct stat status;
+    int fd = open(path_of(directory, name, path), OPEN_FLAGS | O_CREAT | O_EXCL, 0600);
+    if (fd >= 0 && fchmod(fd, 0600)) {
+        close(fd);
+        return -1;
+    }
+    return locked(directory, fd, LOCK_EX, 0, &status);
+}
+
+bool unlink_own(const struct directory *directory, const char *name, int fd) {
+    char buffer[PATH_MAX];
+    const char *path = path_of(directory, name, buffer);
+    struct stat own, named;
+    if (fstat(fd, &own))
+        return false;
+    if (lstat(path, &named))
+        return errno == ENOENT;
+    if (named.st_ino == own.st_ino || (named.st_nlink == 1 && trusts(directory, &named)))
+        return !unlink(path) || errno == ENOENT;
+    return true;
+}
+
+bool link_name(const struct directory *directory, const char *source, const char *name) {
+    char source_path[PATH_MAX], path[PATH_MAX];
+    return !link(path_of(directory, source, source_path), path_of(directory, name, path));
+}

@@ -1,0 +1,120 @@
+// The native kernel. Only module.c knows Python, so everything declared here may run without the GIL.
+
+#pragma once
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/stat.h>
+#include <sys/types.h>
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "The kernel reads and writes little-endian integers in place."
+#endif
+
+static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
+
+// xxh3.c: XXH3-64 of bytes that arrive in runs of any length, and may be copied on the way.
+
+enum { STRIPE_BYTES = 64, SECRET_BYTES = 192, MAX_SHORT_BYTES = 240 };
+
+struct hasher {
+    uint64_t accumulators[8];
+    uint8_t secret[SECRET_BYTES];
+    uint8_t carry[STRIPE_BYTES];   // The start of a stripe that the next run completes.
+    uint8_t tail[MAX_SHORT_BYTES]; // The end of the input.
+    uint64_t seed;
+    size_t length;   // Of the whole input.
+    size_t position; // The bytes that have arrived.
+};
+
+// A streaming store bypasses the cache, and so need not read the line that it overwrites.
+enum store { NO_STORE, CACHED_STORE, STREAMING_STORE };
+
+// The names of the instruction sets that this processor has, best first, and then NULL.
+const char *const *instruction_sets(void);
+bool use_instruction_set(const char *name);
+void hasher_start(struct hasher *hasher, size_t length, uint64_t seed);
+uint64_t hasher_finish(struct hasher *hasher);
+uint64_t xxh3(const uint8_t *data, size_t length, uint64_t seed);
+// `hasher` may be NULL. Call `fence_stores` before another thread or process may look at streamed bytes.
+void copy_and_hash(struct hasher *hasher, uint8_t *to, const uint8_t *from, size_t length, enum store store);
+void fence_stores(void);
+
+// threads.c
+
+// Call `work` with each index below `count`, until it returns false. Return how many leading calls returned true.
+size_t for_each(bool (*work)(void *context, size_t index), void *context, size_t count, size_t total_bytes);
+// Zero lets the threads follow the free cores.
+void use_threads(int count);
+// A fork waits for the calls of `work` that are under way, so that the child inherits none of their locks.
+void pause_work(void);
+void resume_work(bool is_child);
+
+// mappings.c: the kept mappings of this process, by inode.
+
+struct mapping {
+    struct mapping *next;
+    dev_t device;
+    ino_t inode;
+    uint8_t *address;
+    size_t size;
+    atomic_size_t references;
+};
+
+// Return a file's mapping, which is made if fewer than `limit` are kept, or NULL. Release it after use.
+struct mapping *acquire_mapping(int fd, const struct stat *status, size_t limit);
+void release_mapping(struct mapping *mapping);
+void drop_mapping(dev_t device, ino_t inode);
+void drop_all_mappings(void);
+void drop_truncated_mappings(size_t num_checks);
+void lock_mappings(void);
+void unlock_mappings(void);
+
+// files.c: the plain case of each operation on a pool's files. Python judges whatever these refuse.
+
+struct directory {
+    const char *root; // The path of a file, up to its name within the pool.
+    size_t root_length;
+    uid_t user;
+    long long group; // Negative for a private pool.
+};
+
+// These three return a locked descriptor, or -1.
+int open_block(const struct directory *directory, const char *name, size_t size, struct stat *status);
+int open_slot(const struct directory *directory, const char *name, size_t size);
+int create_slot(const struct directory *directory, const char *name);
+bool is_allocated(const struct stat *status, size_t size);
+// These two return false with errno set.
+bool unlink_own(const struct directory *directory, const char *name, int fd);
+bool link_name(const struct directory *directory, const char *source, const char *name);
+void close_locked(int fd);
+
+// segments.c: one block, between a segment and a caller's pieces.
+
+enum { KEY_BYTES = 64, NAMESPACE_BYTES = 16, MAX_HASH_BYTES = 32, MAX_AXES = 64 };
+
+// An array, as equal runs of adjacent bytes. The axes are those outside a run.
+struct piece {
+    uint8_t *start;
+    size_t run_bytes;
+    size_t num_runs;
+    int num_axes;
+    const ssize_t *shape;
+    const ssize_t *strides;
+    ssize_t row_stride; // Zero unless the array has a row for each block.
+};
+
+struct block {
+    const uint8_t *namespace;
+    uint8_t hash[MAX_HASH_BYTES];
+    uint32_t hash_bytes;
+    size_t size; // Of the payload, and of the pieces together.
+    const struct piece *pieces;
+    ssize_t row;
+};
+
+bool read_block(const struct directory *directory, const struct block *block, bool verify, size_t max_mappings);
+// Return zero or an errno.
+int write_block(int fd, const struct block *block, uint64_t nonce, size_t max_mappings);

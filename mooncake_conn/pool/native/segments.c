@@ -1,0 +1,243 @@
+// Reads and writes one segment, as segment.py does. docs/format.md describes the bytes.
+
+#include "kernel.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+// Without a mapping, bytes pass through a buffer that stays in the core's cache.
+enum { FORMAT_VERSION = 1, BUFFER_BYTES = 64 << 10 };
+
+struct key {
+    char magic[8];
+    uint32_t version;
+    uint32_t hash_bytes;
+    uint8_t namespace[NAMESPACE_BYTES];
+    uint8_t hash[MAX_HASH_BYTES];
+};
+
+struct header {
+    struct key key;
+    uint64_t payload_bytes;
+    uint64_t nonce;
+    uint8_t unused[48];
+};
+
+struct trailer {
+    uint64_t checksum;
+    uint64_t nonce;
+};
+
+_Static_assert(sizeof(struct key) == KEY_BYTES && sizeof(struct header) == 128, "The format has no padding.");
+
+// A position in a block's pieces.
+struct cursor {
+    const struct piece *next_piece;
+    ssize_t row;
+    size_t runs_left; // In the current piece, after the current run.
+    ssize_t indices[MAX_AXES];
+    uint8_t *run;
+    uint8_t *address;
+    size_t bytes_left; // In the current run.
+};
+
+static void start_cursor(struct cursor *cursor, const struct block *block) {
+    cursor->next_piece = block->pieces;
+    cursor->row = block->row;
+    cursor->runs_left = 0;
+    cursor->bytes_left = 0;
+}
+
+// There must be another run.
+static void next_run(struct cursor *cursor) {
+    const struct piece *piece;
+    if (cursor->runs_left) {
+        piece = cursor->next_piece - 1;
+        int axis = piece->num_axes - 1;
+        for (; ++cursor->indices[axis] == piece->shape[axis]; axis--) {
+            cursor->indices[axis] = 0;
+            cursor->run -= (piece->shape[axis] - 1) * piece->strides[axis];
+        }
+        cursor->run += piece->strides[axis];
+    } else {
+        do
+            piece = cursor->next_piece++;
+        while (!piece->num_runs);
+        memset(cursor->indices, 0, piece->num_axes * sizeof *cursor->indices);
+        cursor->run = piece->start + cursor->row * piece->row_stride;
+        cursor->runs_left = piece->num_runs;
+    }
+    cursor->runs_left--;
+    cursor->address = cursor->run;
+    cursor->bytes_left = piece->run_bytes;
+}
+
+// Return the next adjacent bytes, and lower `length` to their number.
+static uint8_t *take(struct cursor *cursor, size_t *length) {
+    if (!cursor->bytes_left)
+        next_run(cursor);
+    *length = smaller(*length, cursor->bytes_left);
+    cursor->bytes_left -= *length;
+    cursor->address += *length;
+    return cursor->address - *length;
+}
+
+static void scatter(struct cursor *cursor, struct hasher *hasher, const uint8_t *from, size_t length) {
+    for (size_t done = 0, step; done < length; done += step) {
+        step = length - done;
+        uint8_t *to = take(cursor, &step);
+        copy_and_hash(hasher, to, from + done, step, STREAMING_STORE);
+    }
+}
+
+static void gather(struct cursor *cursor, struct hasher *hasher, uint8_t *to, size_t length, enum store store) {
+    for (size_t done = 0, step; done < length; done += step) {
+        step = length - done;
+        const uint8_t *from = take(cursor, &step);
+        copy_and_hash(hasher, to + done, from, step, store);
+    }
+}
+
+static size_t slot_bytes(size_t payload_bytes) {
+    size_t page = getpagesize();
+    return (sizeof(struct header) + payload_bytes + sizeof(struct trailer) + page - 1) / page * page;
+}
+
+static struct key key_of(const struct block *block) {
+    struct key key = {{'M', 'C', 'K', 'V', 'B', 'L', 'C', 'K'}, FORMAT_VERSION, block->hash_bytes, {0}, {0}};
+    memcpy(key.namespace, block->namespace, NAMESPACE_BYTES);
+    memcpy(key.hash, block->hash, block->hash_bytes);
+    return key;
+}
+
+static void start_checksum(struct hasher *hasher, const struct key *key, size_t payload_bytes) {
+    hasher_start(hasher, payload_bytes, xxh3((const uint8_t *)key, sizeof *key, 0));
+}
+
+static char *append_hex(char *text, const uint8_t *bytes, size_t length) {
+    for (size_t i = 0; i < length; i++) {
+        *text++ = "0123456789abcdef"[bytes[i] >> 4];
+        *text++ = "0123456789abcdef"[bytes[i] & 15];
+    }
+    return text;
+}
+
+static bool read_exactly(int fd, const struct mapping *mapping, void *to, size_t length, size_t offset) {
+    if (!mapping)
+        return pread(fd, to, length, offset) == (ssize_t)length;
+    memcpy(to, mapping->address + offset, length);
+    return true;
+}
+
+static bool scatter_from_descriptor(int fd, struct cursor *cursor, struct hasher *hasher, size_t length) {
+    uint8_t *buffer = aligned_alloc(STRIPE_BYTES, BUFFER_BYTES);
+    bool is_whole = buffer;
+    for (size_t done = 0; is_whole && done < length; done += BUFFER_BYTES) {
+        size_t step = smaller(length - done, BUFFER_BYTES);
+        is_whole = read_exactly(fd, NULL, buffer, step, sizeof(struct header) + done);
+        if (is_whole)
+            scatter(cursor, hasher, buffer, step);
+    }
+    free(buffer);
+    return is_whole;
+}
+
+static bool read_locked(int fd, const struct mapping *mapping, const struct block *block, bool verify) {
+    struct key key = key_of(block);
+    struct header header;
+    struct trailer trailer;
+    if (!read_exactly(fd, mapping, &header, sizeof header, 0) ||
+        !read_exactly(fd, mapping, &trailer, sizeof trailer, sizeof header + block->size))
+        return false;
+    if (memcmp(&header.key, &key, sizeof key) || header.payload_bytes != block->size || header.nonce != trailer.nonce)
+        return false;
+
+    struct hasher state;
+    struct hasher *hasher = verify ? &state : NULL;
+    if (hasher)
+        start_checksum(hasher, &key, block->size);
+    struct cursor cursor;
+    start_cursor(&cursor, block);
+    bool is_whole = true;
+    if (mapping)
+        scatter(&cursor, hasher, mapping->address + sizeof header, block->size);
+    else
+        is_whole = scatter_from_descriptor(fd, &cursor, hasher, block->size);
+    fence_stores();
+    return is_whole && (!hasher || hasher_finish(hasher) == trailer.checksum);
+}
+
+bool read_block(const struct directory *directory, const struct block *block, bool verify, size_t max_mappings) {
+    char name[2 * (NAMESPACE_BYTES + MAX_HASH_BYTES) + 2];
+    char *end = append_hex(name, block->namespace, NAMESPACE_BYTES);
+    *end++ = '.';
+    *append_hex(end, block->hash, block->hash_bytes) = '\0';
+
+    struct stat status;
+    int fd = open_block(directory, name, slot_bytes(block->size), &status);
+    if (fd < 0)
+        return false;
+    struct mapping *mapping = acquire_mapping(fd, &status, max_mappings);
+    bool is_intact = read_locked(fd, mapping, block, verify);
+    release_mapping(mapping);
+    close_locked(fd);
+    return is_intact;
+}
+
+static void write_to_mapping(uint8_t *segment, const struct header *header, struct cursor *cursor,
+                             struct hasher *hasher) {
+    // The key comes after the nonce. Otherwise a kill here would leave the old block valid under the new key.
+    memcpy(segment + KEY_BYTES, (const uint8_t *)header + KEY_BYTES, sizeof *header - KEY_BYTES);
+    atomic_thread_fence(memory_order_release);
+    memcpy(segment, &header->key, KEY_BYTES);
+    gather(cursor, hasher, segment + sizeof *header, header->payload_bytes, STREAMING_STORE);
+    struct trailer trailer = {hasher_finish(hasher), header->nonce};
+    fence_stores();
+    memcpy(segment + sizeof *header + header->payload_bytes, &trailer, sizeof trailer);
+}
+
+static int write_to_descriptor(int fd, const struct header *header, struct cursor *cursor, struct hasher *hasher) {
+    // Each write starts on a page boundary, and the last has room for the trailer.
+    uint8_t *buffer = aligned_alloc(STRIPE_BYTES, BUFFER_BYTES + STRIPE_BYTES);
+    if (!buffer)
+        return ENOMEM;
+    memcpy(buffer, header, sizeof *header);
+    size_t end = sizeof *header + header->payload_bytes;
+    int error = 0;
+    for (size_t offset = 0; !error && offset < end; offset += BUFFER_BYTES) {
+        size_t length = smaller(end - offset, BUFFER_BYTES);
+        size_t start = offset ? 0 : sizeof *header;
+        gather(cursor, hasher, buffer + start, length - start, CACHED_STORE);
+        if (offset + length == end) {
+            struct trailer trailer = {hasher_finish(hasher), header->nonce};
+            memcpy(buffer + length, &trailer, sizeof trailer);
+            length += sizeof trailer;
+        }
+        ssize_t written = pwrite(fd, buffer, length, offset);
+        if (written != (ssize_t)length)
+            error = written < 0 ? errno : ENOSPC; // A full tmpfs returns a short count.
+    }
+    free(buffer);
+    return error;
+}
+
+int write_block(int fd, const struct block *block, uint64_t nonce, size_t max_mappings) {
+    struct stat status;
+    if (fstat(fd, &status))
+        return errno;
+    if (!is_allocated(&status, slot_bytes(block->size)))
+        return EIO; // Something that ignores the lock has changed the file.
+    struct header header = {key_of(block), block->size, nonce, {0}};
+    struct hasher hasher;
+    start_checksum(&hasher, &header.key, block->size);
+    struct cursor cursor;
+    start_cursor(&cursor, block);
+    struct mapping *mapping = acquire_mapping(fd, &status, max_mappings);
+    if (!mapping)
+        return write_to_descriptor(fd, &header, &cursor, &hasher);
+    write_to_mapping(mapping->address, &header, &cursor, &hasher);
+    release_mapping(mapping);
+    return 0;
+}

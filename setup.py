@@ -1,0 +1,24 @@
+"""Builds the native kernel. setup.cfg has everything else."""
+
+import os
+from glob import glob
+
+from setuptools import Extension, setup
+
+# By default a failed build leaves the package to the kernel's Python twin. The project's own builds must not fail.
+IS_STRICT = os.environ.get("MOONCAKE_CONN_STRICT_BUILD") == "1"
+WARNINGS = ["-Wall", "-Wextra", "-Wshadow", "-Wno-unused-parameter", "-Werror"]
+
+kernel = Extension(
+    "mooncake_conn.pool._native",
+    sources=sorted(glob("mooncake_conn/pool/native/*.c")),
+    depends=sorted(glob("mooncake_conn/pool/native/*.h")),
+    # With the stable ABI, one build serves Python 3.11 and all later ones.
+    define_macros=[("Py_LIMITED_API", "0x030B0000"), ("PY_SSIZE_T_CLEAN", None), ("_GNU_SOURCE", "1")],
+    py_limited_api=True,
+    extra_compile_args=["-std=gnu11", "-O3", "-pthread", "-fvisibility=hidden", *(WARNINGS if IS_STRICT else [])],
+    extra_link_args=["-pthread"],
+    optional=not IS_STRICT,
+)
+
+setup(ext_modules=[kernel], options={"bdist_wheel": {"py_limited_api": "cp311"}})
