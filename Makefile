@@ -11,7 +11,7 @@ HAS_VLLM = $(shell $(PYTHON) -c 'import importlib.util as u; print("yes" if u.fi
 unexport PYTHONDONTWRITEBYTECODE
 
 # These tests do not touch vLLM, so they run on one release only.
-TORCH_ONLY = tests/plugins/test_staging.py
+TORCH_ONLY = tests/plugins/test_staging.py tests/plugins/test_selftest.py
 MIDDLE_RELEASES = test-vllm-0.33 test-vllm-0.34
 # Runs tests/plugins on another release of vLLM. That selects nothing (pytest's status 5) if ARGS names other tests.
 on_vllm = PYTHONPATH="$(CURDIR)/.deps/vllm-$(1)" $(PYTEST) tests/plugins $(2) $(if $(ARGS),$(ARGS) || [ $$? = 5 ])

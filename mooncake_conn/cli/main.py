@@ -152,6 +152,11 @@ def _parser() -> argparse.ArgumentParser:
     add = command("resize", "maintenance:resize", "change the capacity of a live pool").add_argument
     add("size", nargs="+", metavar="SIZE", help="such as 8GiB, 1.5GB, 512M or 25%%")
 
+    text = "check and time the copies between a GPU and a pool of its own"
+    add = command("selftest", "selftest:selftest", text, uses_pool=False).add_argument
+    add("--device", default="cuda", help="cuda, cuda:N or cpu (default: %(default)s)")
+    add("--directory", default=argparse.SUPPRESS, metavar="PATH", help=_POOL_OPTIONS["directory"][1])
+
     add = command("replay", "replay:replay", "show a trace's hit rate against capacity", uses_pool=False).add_argument
     add(
         "trace",

@@ -77,4 +77,8 @@ class ThreadStream:
         return ThreadEvent()  # On a CPU the caller's work is never behind.
 
     def run(self, after: Event, work: Callable[[], None]) -> Event:
-        return ThreadEvent(self._thread.submit(work))
+        def run_after() -> None:
+            after.synchronize()
+            work()
+
+        return ThreadEvent(self._thread.submit(run_after))

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import Future
 
 import pytest
 
@@ -22,7 +23,7 @@ from mooncake_conn_plugins.common import staging  # noqa: E402
 from mooncake_conn_plugins.common.copier import DirectCopier  # noqa: E402
 from mooncake_conn_plugins.common.jobs import Job  # noqa: E402
 from mooncake_conn_plugins.common.layout import KVLayout, Layer, check_round_trip  # noqa: E402
-from mooncake_conn_plugins.common.streams import CudaStream, ThreadStream  # noqa: E402
+from mooncake_conn_plugins.common.streams import CudaStream, ThreadEvent, ThreadStream  # noqa: E402
 from tests.plugins.streams import Gate, GatedCopier  # noqa: E402
 
 SIZES = {"L": 3, "B": 40, "H": 4, "N": 16, "C": 32}
@@ -193,6 +194,27 @@ def test_a_cancelled_load_writes_nothing_after_its_result(client):
     expected[:, 20 : 20 + count] = expected[:, :count]
     rank.copier.close()
     assert torch.equal(rank.kv, expected)
+
+
+def test_both_copies_come_after_the_compute_streams_earlier_work(client):
+    step = Future()
+
+    class BehindStream(ThreadStream):
+        def mark(self):
+            return ThreadEvent(step)
+
+    rank = Rank(client, "cpu", is_staged=False)
+    rank.copier.save([rank.job(HASHES[:1], [0])])
+    rank.copier = staging.StagedCopier(client, {0: rank.layout}, make_stream=BehindStream, buffer_bytes=1 << 17)
+    rank.copier.save([rank.job(HASHES[1:2], [1])])
+    rank.copier.load(rank.job(HASHES[:1], [30]))
+    rank.copier.drain(timeout=0.05)
+    rank.kv[:, [1, 30]] = 7  # The step computes one block, and writes to the other for its last owner.
+    step.set_result(None)
+    assert rank.results(2) == [(1, None)] * 2
+    rank.copier.load(rank.job(HASHES[1:2], [31]))
+    assert rank.results() == [(1, None)]
+    assert torch.equal(rank.kv[:, 30:32], rank.kv[:, :2])
 
 
 class Launches(TorchDispatchMode):
