@@ -37,7 +37,7 @@ class MooncakeShmConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         forward_to_engine()
         settings = Settings.parse(vllm_config.kv_transfer_config.kv_connector_extra_config)
-        self._outer = patches.MULTI_CONNECTOR.find()
+        self._outer = patches.outer_connector()
         self._bad_blocks: set[int] = set()
         if role == base.KVConnectorRole.SCHEDULER:
             self._scheduler = ConnectorScheduler(vllm_config, kv_cache_config, settings)

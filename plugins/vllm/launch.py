@@ -20,6 +20,7 @@ SERVER_PORT = "mooncake_conn_server_port"
 
 # These refuse our connector only while their weights load, which is too late to step aside.
 _REFUSING_ARCHITECTURES = ("Step5",)
+_REFUSING_WHEN_SPLIT = ("DeepseekV41",)
 _REFUSING_DRAFTERS = ("dfly",)
 
 _logger = logging.getLogger("vllm.mooncake_conn")
@@ -56,6 +57,7 @@ def catch_up() -> None:
     config = patches.CONFIG.find()
     if args is None or config is None or not _our_settings(config.kv_transfer_config):
         return
+    _check_settings(config.kv_transfer_config)
     if config.model_config.multimodal_config:
         config.model_config.multimodal_config.enable_mm_embeds = args.enable_mm_embeds
         config._resolve_mm_embedding_inputs()
@@ -69,7 +71,7 @@ def _resolve_media_inputs(resolve: Callable[[Any], None], config: Any) -> None:
     if not _our_settings(transfer):
         resolve(config)
         return
-    other_roles = {child.get("kv_role") for child in _other_children(transfer)}
+    other_roles = {each.get("kv_role") for each in _leaves(transfer) if each.get("kv_connector") != CONNECTOR_NAME}
     config.kv_transfer_config = transfer if other_roles & {"kv_consumer", "kv_both"} else None
     try:
         resolve(config)
@@ -78,14 +80,9 @@ def _resolve_media_inputs(resolve: Callable[[Any], None], config: Any) -> None:
 
 
 def _create_config(create: Callable[..., Any], args: Any, *rest: Any, **options: Any) -> Any:
-    all_settings = _our_settings(args.kv_transfer_config)
-    if not all_settings:
+    if not _our_settings(args.kv_transfer_config):
         return create(args, *rest, **options)
-
-    from mooncake_conn.settings import Settings
-
-    for settings in all_settings:
-        Settings.parse(settings)  # A wrong setting must not cost the user a model's loading time.
+    _check_settings(args.kv_transfer_config)
 
     def create_from(some_args: Any) -> Any:
         return create(some_args, *rest, **options)
@@ -108,6 +105,14 @@ def _create_config(create: Callable[..., Any], args: Any, *rest: Any, **options:
     return config
 
 
+def _check_settings(transfer: Any) -> None:
+    """A wrong setting must not cost the user a model's loading time."""
+    from mooncake_conn.settings import Settings
+
+    for settings in _our_settings(transfer):
+        Settings.parse(settings)
+
+
 def _stepping_aside(reason: str) -> Callable[..., Any]:
     """Return a wrapper that builds every configuration without our connector."""
 
@@ -128,17 +133,21 @@ def _later_refusal(config: Any) -> str | None:
         return f"vLLM does not take this KV connector for {model.architecture}"
     if config.speculative_config and config.speculative_config.method in _REFUSING_DRAFTERS:
         return f"vLLM does not take this KV connector with {config.speculative_config.method} speculation"
+    parallel = config.parallel_config
+    is_split_by_layer_or_token = parallel.pipeline_parallel_size > 1 or parallel.prefill_context_parallel_size > 1
+    if str(model.architecture).startswith(_REFUSING_WHEN_SPLIT) and is_split_by_layer_or_token:
+        return f"vLLM takes no KV connector for {model.architecture} with pipeline or prefill context parallelism"
+    if "CUDACheckpointExecutor" in str(parallel.distributed_executor_backend):
+        return "vLLM takes no KV connector with CUDA checkpoints"
     return None
 
 
 def _create_without_us(create: Callable[[Any], Any], args: Any, reason: str) -> Any:
+    from vllm.config import KVTransferConfig
+
     args = _copy_args(args)
-    others = _other_children(args.kv_transfer_config)
-    if others:
-        extra_config = args.kv_transfer_config.kv_connector_extra_config
-        args.kv_transfer_config.kv_connector_extra_config = extra_config | {"connectors": others}
-    else:
-        args.kv_transfer_config = None
+    others = _without_us(args.kv_transfer_config)
+    args.kv_transfer_config = others and KVTransferConfig(**others)
     config = create(args)
     _warn(reason)
     return config
@@ -164,20 +173,38 @@ def _note_who_disabled_caching(config: Any, args: Any, create: Callable[[Any], A
 
 def _our_settings(transfer: Any) -> list[dict[str, Any]]:
     """Return our settings for each time that a KV transfer configuration selects us."""
-    if getattr(transfer, "kv_connector", None) == CONNECTOR_NAME:
-        return [transfer.kv_connector_extra_config]
-    ours = [child for child in _children(transfer) if child.get("kv_connector") == CONNECTOR_NAME]
-    return [child.get("kv_connector_extra_config") or {} for child in ours]
+    ours = [each for each in _leaves(transfer) if each.get("kv_connector") == CONNECTOR_NAME]
+    return [each.get("kv_connector_extra_config") or {} for each in ours]
 
 
-def _other_children(transfer: Any) -> list[dict[str, Any]]:
-    return [child for child in _children(transfer) if child.get("kv_connector") != CONNECTOR_NAME]
+def _fields(transfer: Any) -> dict[str, Any]:
+    """vLLM takes a KV transfer configuration as its own class or as a dictionary."""
+    if dataclasses.is_dataclass(transfer):
+        return {field.name: getattr(transfer, field.name) for field in dataclasses.fields(transfer) if field.init}
+    return dict(transfer or {})
 
 
-def _children(transfer: Any) -> list[dict[str, Any]]:
-    if getattr(transfer, "kv_connector", None) != "MultiConnector":
-        return []
-    return list(transfer.kv_connector_extra_config.get("connectors") or [])
+def _leaves(transfer: Any) -> list[dict[str, Any]]:
+    """Return the configuration of each connector that is no MultiConnector, however deep it is nested."""
+    fields = _fields(transfer)
+    if fields.get("kv_connector") != "MultiConnector":
+        return [fields]
+    return [leaf for child in _children(fields) for leaf in _leaves(child)]
+
+
+def _without_us(transfer: Any) -> dict[str, Any] | None:
+    """Return a configuration less our connector, or None if it has no other."""
+    fields = _fields(transfer)
+    if fields.get("kv_connector") != "MultiConnector":
+        return None if fields.get("kv_connector") == CONNECTOR_NAME else fields
+    others = [other for other in map(_without_us, _children(fields)) if other]
+    if not others:
+        return None
+    return fields | {"kv_connector_extra_config": fields["kv_connector_extra_config"] | {"connectors": others}}
+
+
+def _children(fields: dict[str, Any]) -> list[Any]:
+    return list((fields.get("kv_connector_extra_config") or {}).get("connectors") or [])
 
 
 def _copy_args(args: Any) -> Any:

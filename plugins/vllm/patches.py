@@ -8,7 +8,7 @@ import argparse
 import functools
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 _ENGINE_ARGS = "vllm.engine.arg_utils:EngineArgs"
@@ -16,7 +16,6 @@ _CONFIG = "vllm.config:VllmConfig"
 _CORE = "vllm.v1.engine.core:EngineCore"
 _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 _CACHE_MANAGER = "vllm.v1.core.kv_cache_manager:KVCacheManager"
-_MULTI_CONNECTOR = "vllm.distributed.kv_transfer.kv_connector.v1.multi_connector:MultiConnector"
 _WORKER = "vllm.v1.worker.gpu_worker:Worker"
 _RUNNER = "vllm.v1.worker.gpu.model_runner:GPUModelRunner"
 _LORA_MANAGER = "vllm.lora.worker_manager:WorkerLoRAManager"
@@ -34,6 +33,23 @@ class MissingNameError(Exception):
         )
 
 
+def _callers() -> Iterator[Any]:
+    """Yield the object of each method on the stack, the nearest first."""
+    frame = inspect.currentframe()
+    while frame:
+        if frame.f_code.co_varnames[:1] == ("self",):
+            yield frame.f_locals.get("self")
+        frame = frame.f_back
+
+
+def outer_connector() -> Any:
+    """Return the outermost connector that is calling ours, such as a MultiConnector, or None."""
+    from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+
+    ours, *others = (caller for caller in _callers() if isinstance(caller, KVConnectorBase_V1))
+    return others[-1] if others and others[-1] is not ours else None
+
+
 class Caller(NamedTuple):
     """An object that vLLM does not hand to a connector, but that is on the stack while it calls one."""
 
@@ -42,14 +58,8 @@ class Caller(NamedTuple):
 
     def find(self) -> Any:
         """Return the nearest such object on the stack, or None."""
-        frame = inspect.currentframe()
-        while frame:
-            if frame.f_code.co_varnames[:1] == ("self",):
-                caller = frame.f_locals.get("self")
-                if all(hasattr(caller, name) for name in self.names):
-                    return caller
-            frame = frame.f_back
-        return None
+        matches = (caller for caller in _callers() if all(hasattr(caller, name) for name in self.names))
+        return next(matches, None)
 
     def require(self) -> Any:
         caller = self.find()
@@ -96,7 +106,6 @@ ENGINE_ARGS = Caller(_ENGINE_ARGS, ("create_engine_config",))
 CONFIG = Caller(_CONFIG, ("try_verify_and_update_config",))
 
 # In the scheduler's process.
-MULTI_CONNECTOR = Caller(_MULTI_CONNECTOR, ("_connectors", "_kv_transfer_config"))
 ENGINE_CORE = Caller(_CORE, ("model_executor",))
 SCHEDULER = Caller(_SCHEDULER, ("make_stats", "kv_event_publisher"))
 CALL_WORKERS = Methods(_CORE, ("collective_rpc",))

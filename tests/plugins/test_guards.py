@@ -11,6 +11,7 @@ from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.engine.core import EngineCore
 
 from mooncake_conn_plugins.vllm import patches
+from mooncake_conn_plugins.vllm.connector import MooncakeShmConnector
 from tests.plugins.rig import worker
 from tests.plugins.support import assert_serves_without_the_cache, only_warning, segments
 
@@ -96,6 +97,11 @@ def test_a_cache_manager_that_lacks_its_reset_does_not_share(make_engine, pool_n
     assert engine.generate(list(range(40))).finish_reason == "length"
     assert "has no KVCacheManager.reset_prefix_cache" in only_warning(engine)
     assert segments(pool_name) == []
+
+
+def test_a_scheduler_that_keeps_its_cache_manager_to_itself_does_not_share(make_engine, pool_name, monkeypatch):
+    monkeypatch.setattr(MooncakeShmConnector, "bind_kv_cache_manager", lambda *arguments: None)
+    assert_serves_without_the_cache(make_engine(), pool_name, "KV cache manager")
 
 
 def test_a_core_that_lacks_its_call_to_workers_does_not_share(make_engine, pool_name, monkeypatch):

@@ -12,6 +12,7 @@ from vllm.config.utils import replace
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 
+from mooncake_conn import SettingError
 from tests.plugins.rig import multi_connector
 from tests.plugins.rig.model import transfer_fields
 
@@ -28,9 +29,9 @@ def make_config(tmp_path, monkeypatch):
     config.architectures = ["RigMediaForCausalLM"]
     config.save_pretrained(tmp_path)
 
-    def make(transfer, **arguments):
+    def make(transfer, form=KVTransferConfig, **arguments):
         arguments |= {"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 256}
-        engine_args = EngineArgs(str(tmp_path), kv_transfer_config=KVTransferConfig(**transfer), **arguments)
+        engine_args = EngineArgs(str(tmp_path), kv_transfer_config=form(**transfer), **arguments)
         return engine_args.create_engine_config()
 
     return make
@@ -55,17 +56,38 @@ def beside(role):
         (transfer_fields(OURS, {}, "kv_producer"), {}, (False, False)),
         (transfer_fields(OURS, {}), {"enable_mm_embeds": True}, (True, False)),
         (multi_connector((OURS, {})), {}, (False, False)),
+        (multi_connector((multi_connector((OURS, {})), {})), {}, (False, False)),
         (beside("kv_producer"), {}, (False, False)),
         (beside("kv_consumer"), {}, (True, True)),
         (transfer_fields("ExampleConnector", {}), {}, (True, True)),
     ],
-    ids=["both", "consumer", "producer", "own flag", "nested", "beside a producer", "beside a consumer", "not us"],
+    ids=[
+        "both",
+        "consumer",
+        "producer",
+        "own flag",
+        "nested",
+        "deep",
+        "beside a producer",
+        "beside a consumer",
+        "not us",
+    ],
 )
 def test_only_the_user_or_another_connector_allows_media_embeddings(make_config, transfer, arguments, expected):
     config = make_config(transfer, **arguments)
     assert media_doors(config) == expected
     assert media_doors(replace(config)) == expected  # The core and the workers build it again.
     assert config.kv_transfer_config.kv_role == transfer["kv_role"]
+
+
+def test_a_dictionary_selects_us_as_vllms_own_class_does(make_config, monkeypatch):
+    config = make_config(transfer_fields(OURS, {}), dict, enable_prefix_caching=False)
+    assert media_doors(config) == (False, False)
+    assert config.model_config.mooncake_conn_user_disabled_caching
+    with pytest.raises(SettingError, match="capcity"):
+        make_config(transfer_fields(OURS, {"capcity": "1GiB"}), dict)
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    assert make_config(transfer_fields(OURS, {}), dict).kv_transfer_config is None
 
 
 def test_the_same_holds_when_vllm_does_not_load_our_entry_point(make_config, tmp_path):

@@ -101,12 +101,17 @@ def test_a_window_and_a_state_fetch_only_what_the_hit_needs(make_host, shape, nu
     assert tier_count(reader, "fetched_blocks") == num_fetched
 
 
-@pytest.mark.parametrize(("role", "num_stored"), [("kv_both", 2), ("kv_consumer", 0)])
-def test_only_an_engine_that_saves_gives_the_tier_what_it_lacks(make_host, make_engine, folder, role, num_stored):
+@pytest.mark.parametrize(
+    ("role", "limit", "num_stored"), [("kv_both", 99, 2), ("kv_consumer", 99, 0), ("kv_both", 0, 0)]
+)
+def test_only_a_request_that_saves_gives_the_tier_what_it_lacks(
+    make_host, make_engine, folder, role, limit, num_stored
+):
+    options = {"extra_args": {"kv_transfer_params": {"max_offload_tokens": limit}}}
     reader = make_host(role=role)
     serve(make_engine(reader.options.settings | {"tiers": None}), prompt(40))
-    assert hit(reader, prompt(40) + prompt(7, seed=1)) == 32
-    serve(reader, prompt(32) + prompt(20, seed=2), max_tokens=1)
+    assert hit(reader, prompt(40) + prompt(7, seed=1), **options) == 32
+    serve(reader, prompt(32) + prompt(20, seed=2), max_tokens=1, **options)
     mover_of(reader).close()  # It writes what is queued.
     first_blocks = [each.hex() for each in block_hashes(prompt(32), BLOCK)]
     assert sum(file.suffix[1:] in first_blocks for file in folder.glob("*/??/*")) == num_stored

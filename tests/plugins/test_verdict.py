@@ -185,7 +185,11 @@ def test_a_refusal_that_is_not_about_us_is_vllms_own(make_engine, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "value", "words"),
-    [("is_encoder_decoder", True, "encoder-decoder"), ("architecture", "Step5ForCausalLM", "Step5ForCausalLM")],
+    [
+        ("is_encoder_decoder", True, "encoder-decoder"),
+        ("architecture", "Step5ForCausalLM", "Step5ForCausalLM"),
+        ("architecture", "DeepseekV41ForCausalLM", "with pipeline or prefill context parallelism"),
+    ],
 )
 def test_a_refusal_that_would_come_after_the_configuration(make_engine, pool_name, monkeypatch, name, value, words):
     refusal = launch._later_refusal
@@ -195,22 +199,29 @@ def test_a_refusal_that_would_come_after_the_configuration(make_engine, pool_nam
             return refusal(config)
 
     monkeypatch.setattr(launch, "_later_refusal", refusal_of_changed_model)
-    engine = make_engine()
+    engine = make_engine(pp=2)
     assert_serves_without_the_cache(engine, pool_name, words)
     assert engine.connector is None
 
 
 @pytest.mark.parametrize(
-    ("cache_dtype", "capabilities", "expected"),
-    [("fp8", [(9, 0), (9, 0)], 32), ("fp8", [(9, 0), (10, 0)], 0), ("auto", [(9, 0), (10, 0)], 32)],
+    ("options", "capabilities", "expected"),
+    [
+        ({"cache_dtype": "fp8"}, [(9, 0), (9, 0)], 32),
+        ({"cache_dtype": "fp8"}, [(9, 0), (10, 0)], 0),
+        ({}, [(9, 0), (10, 0)], 32),
+        ({"shape": "hybrid"}, [(9, 0), (10, 0)], 32),
+        ({"shape": "recurrent"}, [(9, 0), (10, 0)], 32),
+    ],
+    ids=str,
 )
-def test_quantized_kv_shares_only_on_one_kind_of_gpu(make_engine, cache_dtype, capabilities, expected):
+def test_only_quantized_kv_needs_one_kind_of_gpu(make_engine, options, capabilities, expected):
     engines = []
     for capability in capabilities:
         with mock.patch.object(
             type(current_platform), "get_device_capability", return_value=DeviceCapability(*capability)
         ):
-            engines.append(make_engine(cache_dtype=cache_dtype))
+            engines.append(make_engine(**options))
     assert [hit(engine, prompt(40)) for engine in engines] == [0, expected]
     assert expected or "kind of GPU is cpu 10.0 here and cpu 9.0 there" in only_warning(engines[1])
 

@@ -16,7 +16,7 @@ class LoadPlanner:
         self._is_consumer: bool = config.kv_transfer_config.is_kv_consumer
         self._is_producer: bool = config.kv_transfer_config.is_kv_producer
         self._num_groups = len(cache_config.kv_cache_groups)
-        self._num_replayed_tokens = compat.num_replayed_tokens(cache_config)
+        self._cache_config = cache_config
         self._jobs = jobs
         self._claims = claims
         self._stats = stats
@@ -37,7 +37,8 @@ class LoadPlanner:
         end = state.cache.match(prefix, start, limit)
         if end < limit and not state.has_prefetched:
             state.has_prefetched = True
-            state.prefetch = state.cache.prefetch(prefix, end, limit, may_write=self._is_producer)
+            may_write = self._is_producer and state.max_save_tokens >= limit * state.hash_block_size
+            state.prefetch = state.cache.prefetch(prefix, end, limit, may_write=may_write)
         if state.prefetch:
             return None
         hit_end = self._claims.contend(state, start, end, limit)
@@ -75,7 +76,8 @@ class LoadPlanner:
             num_tokens = num_tokens * num_kept_blocks // max(job.num_blocks, 1)
         # The last token of a whole hit is computed.
         most_tokens = load.state.request.num_tokens - load.state.num_local_tokens - 1
-        self._stats.count_load(outcome, min(max(num_tokens - self._num_replayed_tokens, 0), most_tokens))
+        num_tokens = max(num_tokens - compat.num_replayed_tokens(self._cache_config), 0)
+        self._stats.count_load(outcome, min(num_tokens, most_tokens))
 
     def on_finished(self, state: RequestState) -> None:
         self._siblings.forget(state)

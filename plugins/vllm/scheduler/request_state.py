@@ -87,9 +87,6 @@ class Admission:
         self._stats = stats
         self._adapter_digests = AdapterDigests()
         self._faults = FaultLog()
-        multimodal = config.model_config.multimodal_config
-        has_media_cache = multimodal is not None and multimodal.mm_processor_cache_gb > 0
-        self._names_media_by_counter = not (config.cache_config.enable_prefix_caching or has_media_cache)
 
     def admit(self, request: Any, cache: ModelCache) -> RequestState:
         state = RequestState(
@@ -105,7 +102,7 @@ class Admission:
             self._restrict(state, 0, "streaming", "A request with streamed input may rewrite its tokens.")
         elif request.lora_request:
             self._start_digest(state)
-        if request.mm_features and self._names_media_by_counter:
+        if request.mm_features and self._names_media_by_counter():
             self._stop_before_media(state)
         return state
 
@@ -152,6 +149,11 @@ class Admission:
         settings = [repr(value) for value in patches.LORA_SETTINGS.read(self._config.lora_config).values()]
         state.adapter = Adapter(lora.lora_int_id, lora.lora_path, digest)
         state.prefix = state.cache.new_prefix({"adapter": digest, "settings": settings})
+
+    def _names_media_by_counter(self) -> bool:
+        multimodal = self._config.model_config.multimodal_config
+        has_media_cache = multimodal is not None and multimodal.mm_processor_cache_gb > 0
+        return not (self._config.cache_config.enable_prefix_caching or has_media_cache)
 
     def _stop_before_media(self, state: RequestState) -> None:
         first_media = min(feature.mm_position.offset for feature in state.request.mm_features)

@@ -23,7 +23,7 @@ class Resets:
     def bind(self, core: Any, cache_manager: Any) -> None:
         self._core = core
         self._cache_manager = cache_manager
-        self._is_only_connector = patches.MULTI_CONNECTOR.find() is None
+        self._is_only_connector = patches.outer_connector() is None
 
     def prepare(self, states: Iterable[RequestState], on_worker_output: Callable[[WorkerMetadata], None]) -> None:
         """End every job now. Waiting for steps to report them would deadlock, as a reset runs between two steps."""

@@ -57,6 +57,8 @@ class ConnectorScheduler:
         self._events.bind(cache_manager)
 
     def on_handshake(self, workers: Sequence[WorkerHandshake]) -> None:
+        if self._core is None:
+            self.stop("vLLM has not handed over its KV cache manager, which guards need. Use a tested release of vLLM")
         self._holds.are_needed = any(worker.memory.pinned_bytes for worker in workers)
         self.handshake.on_handshake(workers)
 

@@ -67,9 +67,8 @@ def model_facts(config: Any, settings: Settings, model: torch.nn.Module | None) 
     return {name: plain(value) for name, value in facts.items()}
 
 
-def device_fact(tensors: Sequence[torch.Tensor]) -> str | None:
+def device_fact(tensors: Sequence[torch.Tensor], *, is_quantized: bool) -> str | None:
     """Return the kind of GPU if it decides the bytes of KV: kinds differ in how they encode and pack quantized KV."""
-    is_quantized = any(tensor.element_size() == 1 for tensor in tensors)
     if not tensors or not (is_quantized or envs.VLLM_BATCH_INVARIANT):
         return None
     capability = current_platform.get_device_capability(tensors[0].device.index or 0)

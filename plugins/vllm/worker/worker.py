@@ -199,7 +199,10 @@ class ConnectorWorker:
         for group_id, group in groups.items():
             if group.specs:
                 self._describe_group(group_id, group, tensors)
-        self._handshake.device = fingerprint.device_fact([tensors[name] for name in specs])
+        # Recurrent states come as plain bytes, whatever their type.
+        attention = [name for group in groups.values() if group.kind != compat.RECURRENT for name in group.specs]
+        is_quantized = any(tensors[name].element_size() == 1 for name in attention)
+        self._handshake.device = fingerprint.device_fact([tensors[name] for name in specs], is_quantized=is_quantized)
         if self._copier:
             self._copier.close()
             self._output.results += self._copier.take_results()
