@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import logger, printable
-from ..identity import Fixes, differences, have_same_host, namespace_digest
+from ..identity import Fixes, differences, namespace_digest
 from ..pool import kernel
 from ..pool.records import Record, read_records
 from ..pool.slots import Slots
@@ -135,7 +135,7 @@ class Registration:
         clauses = []
         one_for_each_model = {record.model: record for record in records}
         for record in one_for_each_model.values():
-            if not isinstance(record.facts, Mapping) or not have_same_host(facts, record.facts):
+            if not isinstance(record.facts, Mapping):
                 continue
             found = differences(facts, record.facts, engine.fixes)
             # Layers differ whenever a setting does, and the setting is what people can change.

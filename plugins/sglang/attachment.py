@@ -19,12 +19,12 @@ from .tree_link import TreeLink
 
 
 def start(context: Any, load_start_ns: int, scheduler: Any) -> None:
-    arguments = get_context().resolved_server_args_dict()
+    arguments = get_context().resolved_server_args_dict() | {"dp_rank": get_parallel().dp_rank}
     settings = launch.read_settings(arguments["unified_cache_external_linker_config"])
     ranks = Ranks(context.params.attn_tp_cache_group)
     metrics = None
     if arguments["enable_metrics"] and ranks.is_leader:
-        labels = {"model_name": arguments["served_model_name"], "dp_rank": str(get_parallel().dp_rank or 0)}
+        labels = {"model_name": arguments["served_model_name"], "dp_rank": str(arguments["dp_rank"] or 0)}
         metrics = Metrics(settings, labels)
     membership = Membership(settings, arguments, ranks, metrics)
     scheduler.mooncake_conn = membership  # An engine that stays out keeps its record, for `doctor`.
@@ -43,7 +43,7 @@ def attach(
     problem = None
     try:
         _check(tree, runner, arguments)
-        weight_updates.watch(updater_class, runner, membership)
+        weight_updates.watch(updater_class, tree, runner, membership)
         linker = _make_linker(tree, runner, arguments, membership, load_start_ns)
     except Exception as error:
         problem = explain(error)
@@ -83,6 +83,10 @@ def _make_linker(
         membership.facts = fingerprint.model_facts(runner, arguments, groups, weights)
         membership.groups = [group.stored for group in groups.values()]
     copier = staging.make_copier(membership.client, {group_id: group.tensors for group_id, group in groups.items()})
+    if copier.memory.pinned_bytes:
+        membership.add_remark(copier.memory.describe())
+    if tree.page_size < launch.PAGE_SIZE:
+        membership.add_remark(f"Pages this small are slow to share: use --page-size {launch.PAGE_SIZE}.")
     is_on_gpu = groups[kv_pools.FULL].tensors.device.type == "cuda"
     copies = Copies(copier, tree.page_size, runner.forward_stream if is_on_gpu else None)
     return Linker(tree, membership, groups, copies)

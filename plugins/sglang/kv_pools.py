@@ -63,8 +63,6 @@ def _describe(
     heads_of_rank = next(iter(layers.values())).num_heads
     num_shards = 1 if _kind(pool) == "MLATokenToKVPool" else _num_shards(heads_of_rank, model, ranks.size)
     tensors = KVLayout.of(layers, tokens_first=True, rank=ranks.rank, num_ranks=ranks.size, num_shards=num_shards)
-    if tensors.device.type not in ("cpu", "cuda"):
-        raise UnsupportedError(f"its KV is on a device of type {tensors.device.type}, and not a CPU or CUDA")
     check_round_trip(tensors, layers)
     num_heads = heads_of_rank * num_shards
     facts = {

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCacheLinker
 
+from mooncake_conn.client import Outcome
 from mooncake_conn.errors import MissReason
 
 from ..common.errors import explain
@@ -71,15 +72,13 @@ class Linker(UnifiedCacheLinker):
         return load.end - load.start, functools.partial(self._start_load, load)
 
     def end_load(self, copy: Copy | None, num_tokens: int, *, is_used: bool) -> None:
-        """Count a load that has ended on every rank."""
+        """Count a planned load that has ended on every rank. It has no copy if SGLang found no slots for it."""
         if self._is_closed:
             return
-        outcomes = [each for each in self._ranks.gather(copy and copy.outcome) if each]
-        if outcomes:
-            outcome = combine_ranks(outcomes)
-            if not is_used:
-                outcome.reason = outcome.reason or MissReason.CANCELLED
-            self._as_leader(self._membership.client.stats.count_load, outcome, num_tokens if is_used else 0)
+        outcome = combine_ranks(self._ranks.gather(copy.outcome if copy else Outcome()))
+        if not is_used:
+            outcome.reason = outcome.reason or MissReason.CANCELLED
+        self._as_leader(self._membership.client.stats.count_load, outcome, num_tokens if is_used else 0)
 
     # Saves.
 
@@ -132,6 +131,9 @@ class Linker(UnifiedCacheLinker):
                 future.set_result([lookup])
             del self._fetches[future]
         self._as_leader(self._membership.export_metrics)
+
+    def drain(self) -> None:
+        self._copies.drain()
 
     def reset(self) -> None:
         """SGLang flushes its own cache. The pool keeps its blocks."""

@@ -1,6 +1,7 @@
 """Whether the engine shares, and under which identity. The leader keeps its record in the pool."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from mooncake_conn.client import CacheClient, EngineInfo, GroupLayout
@@ -8,7 +9,6 @@ from mooncake_conn.identity import HOST_FACT
 from mooncake_conn.settings import Settings
 
 from .fingerprint import FIXES, HASH_ALGORITHM, HOST
-from .launch import PAGE_SIZE
 from .metrics import Metrics
 from .ranks import Ranks
 
@@ -22,16 +22,20 @@ class Membership:
         self.groups: Sequence[GroupLayout] = ()
         self._metrics = metrics
         self._has_left = False
-        page_size = arguments["page_size"]
         self._engine = EngineInfo(
             model=str(arguments["served_model_name"]),
             role="kv_both",
             tensor_parallel_size=ranks.size,
             hash_algorithm=HASH_ALGORITHM,
-            hash_block_size=page_size,
+            hash_block_size=arguments["page_size"],
             fixes=FIXES,
-            remark=f"Pages this small are slow to share: use --page-size {PAGE_SIZE}." if page_size < PAGE_SIZE else "",
+            port=arguments["port"],
+            data_parallel_rank=arguments.get("dp_rank"),
         )
+
+    def add_remark(self, sentence: str) -> None:
+        """Add to the end of the start-up line."""
+        self._engine = replace(self._engine, remark=f"{self._engine.remark} {sentence}".strip())
 
     def join(self) -> None:
         """Start to share under `facts`. Every rank calls this."""
@@ -53,6 +57,7 @@ class Membership:
             self.export_metrics()
 
     def export_metrics(self) -> None:
-        stats = self._metrics and self.client.take_stats()
-        if self._metrics and stats:
-            self._metrics.observe(stats)
+        if self._metrics:
+            stats = self.client.take_stats()
+            if stats:
+                self._metrics.observe(stats)

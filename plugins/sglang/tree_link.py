@@ -52,6 +52,11 @@ class TreeLink(UnifiedCacheLinkerWrapper):
         """Answer SGLang's request to attach or detach its linker."""
         return False, "mooncake-conn stays attached. To serve without it, restart without --radix-cache-backend."
 
+    def end_copies(self) -> None:
+        """Wait for the copies under way, and give their slots back to SGLang."""
+        self.cache_linker.drain()
+        self.cache.check_hicache_events()
+
     def prefetch(self, req: Any) -> None:
         if self._membership.is_sharing and self._may_share(req):
             with self._acting_for(req):
@@ -68,7 +73,7 @@ class TreeLink(UnifiedCacheLinkerWrapper):
 
     def _finish_prefetch(self, request: Any, *, publish: bool) -> None:
         state = self.prefetches.get(request)
-        if state:
+        if state and state.lookup_future is None:  # It has got past its lookup.
             self.cache_linker.end_load(state.load_future, len(state.key) - state.device_hit_len, is_used=publish)
         super()._finish_prefetch(request, publish=publish)
 

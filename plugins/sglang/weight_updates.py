@@ -36,7 +36,7 @@ _READING_CHECKS = ("snapshot", "compare", "checksum", "raw_checksum")
 _REQUIRED = (_FROM_DISK, "begin_weight_update", "update_weights_from_ipc", "release_memory_occupation")
 
 
-def watch(manager_class: Any, runner: Any, membership: Membership) -> None:
+def watch(manager_class: Any, tree: Any, runner: Any, membership: Membership) -> None:
     """Wrap the methods through which requests change the weights. This must come before SGLang binds them."""
     methods = dict(inspect.getmembers(manager_class, inspect.isfunction))
     for name in _REQUIRED:
@@ -44,15 +44,20 @@ def watch(manager_class: Any, runner: Any, membership: Membership) -> None:
             raise UnsupportedError(f"this SGLang has no {name} by which to notice new weights. Use SGLang 1.0")
     for name, method in methods.items():
         if not name.startswith("_") and name not in _HARMLESS:
-            setattr(manager_class, name, _watched(name, method, runner, membership))
+            setattr(manager_class, name, _watched(name, method, tree, runner, membership))
 
 
-def _watched(name: str, method: Callable[..., Any], runner: Any, membership: Membership) -> Callable[..., Any]:
+def _watched(
+    name: str, method: Callable[..., Any], tree: Any, runner: Any, membership: Membership
+) -> Callable[..., Any]:
     @functools.wraps(method)
     def call(manager: Any, *arguments: Any, **keywords: Any) -> Any:
         request = next(iter([*arguments, *keywords.values()]), None)
         run = functools.partial(method, manager, *arguments, **keywords)
-        if not membership.is_sharing or _is_harmless(name, request):
+        if not membership.is_sharing:
+            return run()
+        tree.linker.end_copies()  # SGLang would refuse to flush its cache while one is under way.
+        if _is_harmless(name, request):
             return run()
         if name == _FROM_DISK:
             return _update_from_disk(run, request, runner, membership)

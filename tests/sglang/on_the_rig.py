@@ -1,7 +1,7 @@
 """The plugin on SGLang's own cache classes. test_servers.py runs these tests in SGLang's environment."""
 
+import functools
 import logging
-import threading
 import time
 from contextlib import ExitStack, closing
 from types import SimpleNamespace
@@ -20,7 +20,7 @@ from mooncake_conn_plugins.sglang import backend, launch, tree_link
 from tests.engine.answers import random_prompt
 from tests.engine.counts import wait_until
 from tests.engine.segments import block_files, damage
-from tests.plugins.streams import SlowStream
+from tests.plugins.streams import Gate, GatedCopier
 from tests.sglang.rig import PAGE, Engine, Options, Rank
 
 PROMPT = random_prompt(100)
@@ -61,16 +61,10 @@ def make_engine(pool_dir, tmp_path, caplog):
 @pytest.fixture
 def use_staging(make_engine, monkeypatch):
     """After a call, new engines copy as on a GPU. It returns the gate that holds their side streams while clear."""
-    gate = threading.Event()
-    gate.set()
-
-    def make_copier(client, layouts):
-        size = 3 * max(layout.block_bytes for layout in layouts.values())
-        sizes = {"buffer_bytes": size, "memory": torch.empty(size * 66, dtype=torch.uint8)}
-        return staging.StagedCopier(client, layouts, make_stream=lambda: SlowStream(gate), **sizes)
+    gate = Gate()
 
     def use():
-        monkeypatch.setattr(staging, "make_copier", make_copier)
+        monkeypatch.setattr(staging, "make_copier", functools.partial(GatedCopier, gate=gate))
         return gate
 
     yield use
@@ -289,6 +283,16 @@ def test_any_other_change_ends_the_sharing_for_good(make_engine, pool_dir, caplo
     assert "Restart it" in warning
 
 
+def test_an_update_finds_no_save_under_way(make_engine, use_staging):
+    gate = use_staging()
+    engine = make_engine(tp=2)
+    gate.clear()
+    engine.serve(PROMPT, settle=False)
+    assert engine.on_all(lambda rank: len(rank.tree.linker.pending_offloads)) == [1, 1]
+    engine.update("release_memory_occupation", tags=["kv_cache"])
+    assert engine.on_all(lambda rank: len(rank.tree.linker.pending_offloads)) == [0, 0]
+
+
 def test_calls_that_keep_the_weights_keep_the_sharing(make_engine):
     engine = make_engine()
     engine.hit(PROMPT)
@@ -324,13 +328,26 @@ def test_a_slow_load_is_computed_instead(make_engine, use_staging, monkeypatch):
     assert engine.serve(PROMPT) == 0  # The late copy has not touched what was computed.
 
 
+def test_a_hit_that_finds_no_slots_is_counted(make_engine):
+    make_engine().hit(PROMPT)
+    engine = make_engine()
+
+    def queue_on_a_full_device(rank):
+        allocator = rank.tree.token_to_kv_pool_allocator
+        allocator.alloc(allocator.available_size())
+        return rank.queue(rank.new_request("0", PROMPT))
+
+    assert engine.on_all(queue_on_a_full_device) == [0]
+    assert engine.count("failed_loads cancelled") == 1
+
+
 def test_a_flush_waits_for_the_saves_under_way(make_engine, use_staging):
     gate = use_staging()
     engine = make_engine(tp=2)
     gate.clear()
     engine.serve(PROMPT, settle=False)
-    threading.Timer(0.05, gate.set).start()
     engine.on_all(lambda rank: rank.tree.reset())
+    gate.set()
     assert engine.hit(PROMPT) == HIT
 
 

@@ -95,17 +95,23 @@ class Rank:
         load_start_ns = options.load_start_ns or time.time_ns()
         attach(self.tree, self.runner, type(self.updater), arguments, self.membership, load_start_ns)
 
+    def new_request(self, request_id, prompt, **fields):
+        return Req(request_id, "", array("q", prompt), SamplingParams(max_new_tokens=1), **fields)
+
+    def queue(self, request):
+        """Waits until the request may run. Returns how many tokens came from the pool."""
+        if self.tree.linker:
+            self.tree.linker.prefetch(request)
+        while self.tree.linker and not self._is_ready(request):
+            time.sleep(0.001)
+        return self.tree.prefetch_loaded_tokens_by_reqid.pop(request.cache_request_handle, 0)
+
     def serve(self, request_id, prompt, *, output=(), chunk=NUM_SLOTS, edit=None, **fields):
-        """Returns how many tokens came from the pool."""
         tree = self.tree
-        request = Req(request_id, "", array("q", prompt), SamplingParams(max_new_tokens=1), **fields)
+        request = self.new_request(request_id, prompt, **fields)
         if edit:
             edit(request)
-        if tree.linker:
-            tree.linker.prefetch(request)
-        while tree.linker and not self._is_ready(request):
-            time.sleep(0.001)
-        num_loaded = tree.prefetch_loaded_tokens_by_reqid.pop(request.cache_request_handle, 0)
+        num_loaded = self.queue(request)
         request.init_next_round_input(tree)
         request.lock = tree.lock(request.last_node)
         tokens = [*prompt, *output]

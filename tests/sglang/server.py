@@ -100,9 +100,9 @@ class Program:
     def log(self):
         return self._log_path.read_text(errors="replace")
 
-    def messages(self):
-        """What mooncake-conn has logged."""
-        return re.findall(r"\] mooncake-conn: (.*)$", self.log, re.MULTILINE)
+    def messages(self, text=""):
+        """The lines with this text that mooncake-conn has logged."""
+        return [line for line in re.findall(r"\] mooncake-conn: (.*)", self.log) if text in line]
 
     def process_ids(self):
         found = []
