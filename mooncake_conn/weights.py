@@ -47,13 +47,21 @@ def digest_files(files: Sequence[Path], unchanged_since_ns: int | None = None) -
         with ThreadPoolExecutor(min(MAX_THREADS, len(os.sched_getaffinity(0)))) as threads:
             digests = list(threads.map(lambda span: _digest_span(*span), spans))
         if unchanged_since_ns is not None:
-            for file in files:
-                changed = _changed_path(file.absolute(), unchanged_since_ns)
-                if changed:
-                    raise UnknownWeightsError(f"{changed} changed after loading began")
+            _require_unchanged(files, unchanged_since_ns)
     except OSError as error:
         raise UnknownWeightsError(f"a file cannot be read ({error})") from None
     return xxhash.xxh3_128_hexdigest(repr(sizes).encode() + b"".join(digests))
+
+
+def signature(files: Sequence[Path], unchanged_since_ns: int) -> str:
+    """Return a text that is equal in the processes of one host that have loaded these very files. It reads none."""
+    try:
+        statuses = [file.stat() for file in files]
+        _require_unchanged(files, unchanged_since_ns)
+    except OSError as error:
+        raise UnknownWeightsError(f"a file cannot be read ({error})") from None
+    versions = [(each.st_dev, each.st_ino, each.st_size, each.st_ctime_ns) for each in statuses]
+    return xxhash.xxh3_128_hexdigest(repr(versions).encode())
 
 
 def matching_files(folder: Path, pattern: str) -> list[Path]:
@@ -72,6 +80,13 @@ def _digest_span(file: Path, start: int) -> bytes:
                 break
             digest.update(buffer[:count])
     return digest.digest()
+
+
+def _require_unchanged(files: Sequence[Path], since_ns: int) -> None:
+    for file in files:
+        changed = _changed_path(file.absolute(), since_ns)
+        if changed:
+            raise UnknownWeightsError(f"{changed} changed after loading began")
 
 
 def _changed_path(file: Path, since_ns: int) -> Path | None:

@@ -3,17 +3,19 @@
 import atexit
 import contextlib
 import os
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..errors import logger
-from ..identity import namespace_digest
+from ..identity import MODEL_DIGEST_BYTES, namespace_digest
 from ..pool import transfer
 from ..pool.buffers import Blocks
 from ..pool.directory import SHM_PATH
 from ..pool.eviction import Priorities
 from ..pool.lease import BlockBatch, Outcome, ReadLease
+from ..pool.retirement import retire
 from ..pool.store import Store
 from ..settings import Settings
 from .layout import GroupLayout, ModelLayout
@@ -37,6 +39,8 @@ class CacheClient:
         self._registration = Registration(self._store)
         self._prefetcher = Prefetcher(settings, self.stats.counters, is_enabled=is_leader)
         self._pid = os.getpid()
+        # The one before the last may have had saves under way when it was first retired.
+        self._recent_models: deque[bytes] = deque(maxlen=2)
         if not is_leader:
             self._store.faults.mute("capacity", "filesystem", "wipe")
         if self._prefetcher.has_tiers:
@@ -52,23 +56,36 @@ class CacheClient:
     # The leader's calls.
 
     def register(
-        self, facts: Mapping[str, Any], groups: Sequence[GroupLayout], engine: EngineInfo, alignment: int = 1
+        self,
+        facts: Mapping[str, Any],
+        groups: Sequence[GroupLayout],
+        engine: EngineInfo,
+        alignment: int = 1,
+        *,
+        is_update: bool = False,
     ) -> ModelCache:
         """Start to share under the identity that the facts name, and say so in the log. An earlier one is closed.
 
-        A hit ends on a multiple of `alignment` hashes, and on a block boundary of every group.
+        A hit ends on a multiple of `alignment` hashes, and on a block boundary of every group. With `is_update` the
+        engine has new weights: nothing is logged, and blocks of old ones that no engine has any more go first.
         """
         self._close_model_cache()
         layout = ModelLayout(groups, alignment)
         namespace = namespace_digest(facts)
         self.model_cache = ModelCache(self._store, self._prefetcher, self.stats, namespace, layout)
         self._prefetcher.set_identity(facts, engine.fixes)
-        self._registration.join(facts, engine, layout)
+        self._registration.join(facts, engine, layout, greets=not is_update)
+        if is_update:
+            with self._store.attempt() as slots:
+                if slots:
+                    retire(slots, set(self._recent_models))
+        self._recent_models.append(namespace[:MODEL_DIGEST_BYTES])
         return self.model_cache
 
-    def stay_out(self, facts: Mapping[str, Any], engine: EngineInfo, reason: str) -> None:
+    def stay_out(self, facts: Mapping[str, Any], engine: EngineInfo, reason: str, *, warns: bool = True) -> None:
         """Stop sharing, or never start, and warn. `reason` completes a sentence that ends in "because"."""
-        logger.warning("This engine serves without the cache, because %s.", reason)
+        if warns:
+            logger.warning("This engine serves without the cache, because %s.", reason)
         self.record_problem(facts, engine, f"{reason[:1].upper()}{reason[1:]}.")
 
     def record_problem(self, facts: Mapping[str, Any], engine: EngineInfo, problem: str) -> None:

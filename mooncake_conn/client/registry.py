@@ -45,7 +45,7 @@ class Registration:
         self._store = store
         self._started = time.time()
 
-    def join(self, facts: Mapping[str, Any], engine: EngineInfo, layout: ModelLayout) -> None:
+    def join(self, facts: Mapping[str, Any], engine: EngineInfo, layout: ModelLayout, *, greets: bool = True) -> None:
         namespace = namespace_digest(facts)
         description = self._describe(facts, engine, problem=None)
         description["hash_block_size"] = engine.hash_block_size
@@ -60,6 +60,8 @@ class Registration:
         is_first = self.drift is None
         self.drift = DriftMonitor(record)
         self._store.join(record, keeps_tally=True)
+        if not greets:
+            return
         with self._store.attempt() as slots:
             if not slots:
                 return

@@ -54,7 +54,7 @@ _ONLY_IN_LOADS = (MissReason.MISSING, MissReason.BUSY, MissReason.DAMAGED, MissR
 _REASONS = {
     "failed_loads": [reason.value for reason in MissReason if reason not in _ONLY_IN_SAVES],
     "skipped_saves": [reason.value for reason in MissReason if reason not in _ONLY_IN_LOADS],
-    "unshared_requests": ["adapter", "media", "streaming"],
+    "unshared_requests": ["adapter", "media", "streaming", "weights"],
     "abandoned_waits": [reason.value for reason in GiveUp],
 }
 
@@ -91,6 +91,7 @@ class Stats:
         self._faults = FaultLog()
         self._gauges: dict[str, int] = {}
         self._gauges_due = 0.0
+        self._was_sharing = False
 
     def count_asked(self, num_tokens: int) -> None:
         """Count one request, with the tokens that the engine's own cache lacks."""
@@ -135,7 +136,9 @@ class Stats:
 
     def take(self, *, is_sharing: bool, is_reproducible: bool, drift: DriftMonitor | None) -> dict[str, Any] | None:
         """Return `counters` and `gauges` as plain data. A counter's key is its name, then its label if it has one."""
-        if not self.counters and time.monotonic() < self._gauges_due:
+        has_switched = is_sharing != self._was_sharing
+        self._was_sharing = is_sharing
+        if not self.counters and not has_switched and time.monotonic() < self._gauges_due:
             return None
         self._gauges_due = time.monotonic() + GAUGE_SECONDS
         gauges = {"sharing": 0, "unreproducible": int(not is_reproducible)}

@@ -175,6 +175,11 @@ def reads_shards_in_subfolders() -> bool:
     return RELEASE not in ("0.32", "0.33", "0.34")
 
 
+def reload_runs_model_hooks() -> bool:
+    """Until 0.35 a reload skips the model's own `process_weights_after_loading`."""
+    return RELEASE not in ("0.32", "0.33", "0.34")
+
+
 def request_event_fields(block_pool: Any, request: Any, start: int, end: int) -> dict[str, Any]:
     """Return the fields of the KV event for one block that follow from its request, as vLLM fills them in."""
     if hasattr(block_pool, "generate_event_extra_keys"):

@@ -14,12 +14,14 @@ from typing import Any, NamedTuple
 _ENGINE_ARGS = "vllm.engine.arg_utils:EngineArgs"
 _CONFIG = "vllm.config:VllmConfig"
 _CORE = "vllm.v1.engine.core:EngineCore"
+_EXECUTOR = "vllm.v1.executor.abstract:Executor"
 _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 _CACHE_MANAGER = "vllm.v1.core.kv_cache_manager:KVCacheManager"
 _WORKER = "vllm.v1.worker.gpu_worker:Worker"
 _RUNNER = "vllm.v1.worker.gpu.model_runner:GPUModelRunner"
 _LORA_MANAGER = "vllm.lora.worker_manager:WorkerLoRAManager"
 _ATTENTION = "vllm.model_executor.layers.attention.attention:Attention"
+_REBUILD = "vllm.model_executor.model_loader.reload.types:LayerReloadingInfo"
 _ANY_MODEL = "vllm.model_executor.models.llama:LlamaForCausalLM"
 
 
@@ -109,6 +111,8 @@ CONFIG = Caller(_CONFIG, ("try_verify_and_update_config",))
 ENGINE_CORE = Caller(_CORE, ("model_executor",))
 SCHEDULER = Caller(_SCHEDULER, ("make_stats", "kv_event_publisher"))
 CALL_WORKERS = Methods(_CORE, ("collective_rpc",))
+EXECUTOR_CALLS_WORKERS = Methods(_EXECUTOR, ("collective_rpc",))
+RESET_ENCODER_CACHE = Methods(_SCHEDULER, ("reset_encoder_cache",))
 RESET_PREFIX_CACHE = Methods(_CACHE_MANAGER, ("reset_prefix_cache",))
 ALLOCATE_BLOCKS = Methods(_CACHE_MANAGER, ("allocate_slots",))
 WAITING_BLOCKS = Fields(_SCHEDULER, ("running", "deferred_frees", "failed_recving_kv_req_ids"))
@@ -116,17 +120,20 @@ EVENT_METADATA = Fields(_CACHE_MANAGER, ("kv_cache_event_metadata",))
 
 # In each worker.
 WORKER = Caller(_WORKER, ("model_runner", "get_model"))
-WORKER_LOADS_WEIGHTS = Methods(
-    _WORKER, ("load_model", "reload_weights", "reset_weights", "start_weight_update", "update_weights")
-)
-RUNNER_LOADS_WEIGHTS = Methods(_RUNNER, ("load_model", "reload_weights"))
+WORKER_REPLACES_MODEL = Methods(_WORKER, ("load_model",))
+RUNNER_REPLACES_MODEL = Methods(_RUNNER, ("load_model",))
+RUNNER_RELOADS_WEIGHTS = Methods(_RUNNER, ("reload_weights",))
+WORKER_STARTS_UPDATE = Methods(_WORKER, ("start_weight_update",))
+WORKER_UPDATES_WEIGHTS = Methods(_WORKER, ("update_weights",))
+WORKER_FINISHES_UPDATE = Methods(_WORKER, ("finish_weight_update",))
+WORKER_SPOILS_WEIGHTS = Methods(_WORKER, ("reset_weights",))
 MODEL_LOADS_WEIGHTS = Methods(_ANY_MODEL, ("load_weights",))
 WORKER_MAY_CHANGE_WEIGHTS = Methods(_WORKER, ("apply_model", "wake_up"))
 WORKER_SLEEPS = Methods(_WORKER, ("sleep",))
+REBUILD = Fields(_REBUILD, ("restore_metadata", "kernel_tensors"))
 LORA_MANAGER = Fields(_RUNNER, ("lora_manager",))
 LOAD_ADAPTER = Methods(_LORA_MANAGER, ("_load_adapter",))
 KV_SCALES = Fields(_ATTENTION, ("_k_scale", "_v_scale"))
-CHECK_WEIGHTS_CALL = "mooncake_conn_check_weights"  # A method that we add to the worker, for the scheduler to call.
 
 # Settings that change KV, and so belong to an identity.
 LORA_SETTINGS = Fields("vllm.config:LoRAConfig", ("lora_dtype", "target_modules", "enable_tower_connector_lora"))

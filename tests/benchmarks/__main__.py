@@ -14,6 +14,7 @@ BENCHMARKS = (
     "scale",
     "tiers",
     "tier_scale",
+    "weights",
 )
 
 names = sys.argv[1:] or BENCHMARKS

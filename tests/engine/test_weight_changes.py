@@ -67,21 +67,18 @@ def test_a_changed_engine_and_its_neighbour_never_read_each_other(
     if resets:
         changed.reset_prefix_cache()
 
-    # The scheduler still finds this one in the pool, and the worker refuses to load it.
-    assert_served(changed, OLD, new_answers[0], 0, failed_loads=1)
+    # A scheduler that saw no call still finds this one in the pool, and the worker refuses to load it.
+    assert_served(changed, OLD, new_answers[0], 0, failed_loads=int(change == "directly"))
     assert_served(changed, BY_CHANGED, new_answers[2], 0)
     assert_served(neighbour, BY_CHANGED, old_answers[2], 0)
+    if change == "reload_weights":
+        changed.reset_prefix_cache()
+        assert_served(changed, BY_CHANGED, new_answers[2], WHOLE)
+        assert not changed.messages("WARNING")
+        return
     (warning,) = changed.messages("WARNING")
     assert "weights have changed" in warning and "Restart" in warning
     assert (changed.counts()["sharing"], neighbour.counts()["sharing"]) == (0, 1)
-
-
-def test_the_first_prompt_after_a_reload_is_not_saved(start_engine, llama, tiny_model, pool_dir):
-    other = tiny_model("llama", seed=1)
-    engine = start_engine(llama, {"directory": pool_dir})
-    engine.call(CHANGES["reload_weights"], str(other.path))
-    assert_served(engine, OLD, start_engine(other).generate(OLD), 0)
-    assert not stored_hashes(pool_dir)
 
 
 def test_a_reset_or_a_look_at_unchanged_weights_keeps_sharing(start_engine, llama, pool_name):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from vllm.lora.request import LoRARequest
 
+from mooncake_conn_plugins.common.checksums import Checksums
 from mooncake_conn_plugins.vllm.worker import weight_monitor
 from tests.plugins.rig import prompt
 from tests.plugins.support import faults, gauges, hit, only_warning, segments, serve
@@ -62,7 +63,7 @@ def test_a_change_to_more_than_parameters_stops_sharing_too(make_engine, pool_na
 
 
 def test_a_reset_finds_a_change_that_sampling_misses(make_engine, monkeypatch):
-    monkeypatch.setattr(weight_monitor, "NUM_SAMPLED_WORDS", 1)
+    monkeypatch.setattr(weight_monitor, "NUM_SAMPLED_BYTES", 1)
     engine = make_engine()
     serve(engine, prompt(40))
     nudge(engine.workers[0].model)
@@ -72,9 +73,7 @@ def test_a_reset_finds_a_change_that_sampling_misses(make_engine, monkeypatch):
 def test_a_reset_pays_for_its_own_check_unless_the_weights_may_be_asleep(make_engine):
     engine = make_engine()
     serve(engine, prompt(40))
-    with mock.patch.object(
-        weight_monitor.WeightMonitor, "_checksum", autospec=True, side_effect=weight_monitor.WeightMonitor._checksum
-    ) as spy:
+    with mock.patch.object(Checksums, "hold", autospec=True, side_effect=Checksums.hold) as spy:
         for expected in ((1, 1), (1, 2)):
             engine.reset_prefix_cache()
             after_reset = spy.call_count
@@ -127,7 +126,7 @@ def test_a_check_without_memory_skips_its_steps_jobs_and_runs_again(make_engine,
     serve(engine, prompt(40))
     if is_changed:
         engine.workers[0].model.register_forward_hook(print)  # Only the whole check can see this.
-    with mock.patch.object(torch, "arange", side_effect=torch.OutOfMemoryError):
+    with mock.patch.object(Checksums, "hold", side_effect=torch.OutOfMemoryError):
         assert hit(engine, prompt(60)) == 0
     assert faults(engine) == {"failed_loads unchecked": 1, "skipped_saves unchecked": 1}
     assert "no memory to check the weights" in only_warning(engine)

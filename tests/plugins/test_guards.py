@@ -71,11 +71,16 @@ def test_vllms_own_objects_have_each_field():
 WRAPPED = [
     (owner, name)
     for owner, methods in (
-        (worker.Worker, patches.WORKER_LOADS_WEIGHTS),
+        (worker.Worker, patches.WORKER_REPLACES_MODEL),
+        (worker.Worker, patches.WORKER_STARTS_UPDATE),
+        (worker.Worker, patches.WORKER_UPDATES_WEIGHTS),
+        (worker.Worker, patches.WORKER_FINISHES_UPDATE),
+        (worker.Worker, patches.WORKER_SPOILS_WEIGHTS),
         (worker.Worker, patches.WORKER_MAY_CHANGE_WEIGHTS),
         (worker.Worker, patches.WORKER_SLEEPS),
         (worker.Worker, patches.WORKER),
-        (worker.ModelRunner, patches.RUNNER_LOADS_WEIGHTS),
+        (worker.ModelRunner, patches.RUNNER_REPLACES_MODEL),
+        (worker.ModelRunner, patches.RUNNER_RELOADS_WEIGHTS),
         (worker.Model, patches.MODEL_LOADS_WEIGHTS),
         (worker.LoraManager, patches.LOAD_ADAPTER),
     )
@@ -110,7 +115,19 @@ def test_a_core_that_lacks_its_call_to_workers_does_not_share(make_engine, pool_
     assert_serves_without_the_cache(make_engine(), pool_name, "has no EngineCore.renamed")
 
 
-@pytest.mark.parametrize("name", ["ENGINE_CORE", "SCHEDULER", "EVENT_METADATA", "LORA_MANAGER", "VERDICT_SETTINGS"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ENGINE_CORE",
+        "SCHEDULER",
+        "EVENT_METADATA",
+        "LORA_MANAGER",
+        "VERDICT_SETTINGS",
+        "REBUILD",
+        "RESET_ENCODER_CACHE",
+        "EXECUTOR_CALLS_WORKERS",
+    ],
+)
 def test_an_engine_that_lacks_a_field_does_not_share(make_engine, pool_name, monkeypatch, name):
     monkeypatch.setattr(patches, name, TABLE[name]._replace(names=("renamed",)))
     events = KVEventsConfig(enable_kv_cache_events=True, publisher="null")

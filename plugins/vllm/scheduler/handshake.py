@@ -9,13 +9,15 @@ from typing import Any
 from mooncake_conn.client import CacheClient, EngineInfo, GroupLayout
 from mooncake_conn.errors import SettingError, logger
 from mooncake_conn.hashing import Seed, explain_unreproducible, resolve_seed
-from mooncake_conn.identity import ALGORITHM_FACT, SEED_FACT
+from mooncake_conn.identity import ALGORITHM_FACT, MODEL_ID_PREFIX, SEED_FACT
 
 from ...common.errors import UnsupportedError
 from .. import compat, verdict
 from ..fixes import FIXES, HASH_FIXES
 from ..launch import SERVER_PORT
 from ..metadata import WorkerHandshake
+
+MAX_TOLD_PROBLEMS = 20
 
 _RANDOM_SEED = re.compile("[0-9a-f]{64}")
 
@@ -31,6 +33,10 @@ class Handshake:
         self._seed = resolve_seed(self._algorithm)  # A prediction: vLLM resolves its own later.
         self._is_seed_confirmed = False
         self._has_left = False
+        self.starting_weights: str | None = None  # The fact "weights", if it was known at the start.
+        self._weights_problem: str | None = None
+        self._has_new_weights = False
+        self._told_problems: set[str] = set()
         self._facts: dict[str, Any] = {}
         self._groups: list[GroupLayout] = []
         if not self._seed.is_reproducible and client.settings.on_unreproducible == "error":
@@ -43,6 +49,15 @@ class Handshake:
     def is_reproducible(self) -> bool:
         return self._seed.is_reproducible
 
+    @property
+    def is_sharing(self) -> bool:
+        return self._client.model_cache is not None
+
+    @property
+    def may_rejoin(self) -> bool:
+        """Whether nothing but its weights can keep the engine from sharing."""
+        return self.is_done and not self._has_left
+
     def on_handshake(self, workers: Sequence[WorkerHandshake]) -> None:
         if self.is_done:
             return  # vLLM shakes hands again after a sleep.
@@ -51,6 +66,8 @@ class Handshake:
         memory = max(worker.memory for worker in workers)
         if memory.pinned_bytes:
             self.remark = f"{memory.describe()} {self.remark}".strip()
+        self.starting_weights = self._facts.get("weights")
+        self._weights_problem = next(filter(None, (worker.weights_problem for worker in workers)), None)
         try:
             self._check(workers)
             self._groups = self._lay_out_groups(workers)
@@ -64,7 +81,7 @@ class Handshake:
         if self._is_seed_confirmed:
             return
         self._is_seed_confirmed = True
-        if not self._client.model_cache:
+        if self._has_left:
             return
         text = compat.effective_seed()
         if text != self._seed.text:
@@ -72,6 +89,28 @@ class Handshake:
             self._seed = Seed(text, is_reproducible)
             logger.warning("vLLM's hashes start from another seed than PYTHONHASHSEED and its algorithm foretold.")
             self._register()
+
+    def take_weights(self, name: str) -> None:
+        """Share under the identity of new weights. Requests that began under the old ones save no more."""
+        is_first = not self._has_new_weights
+        self._has_new_weights = True
+        self._weights_problem = None
+        self._facts["weights"] = name
+        if not name.startswith(MODEL_ID_PREFIX):
+            self._facts["load format"] = "files"  # What another loader made, such as dummy weights, is gone.
+        self._register()
+        if is_first:
+            logger.info(
+                "This engine has new weights, and shares KV through pool %r with the engines that have the same. "
+                "Later updates are not logged: %s shows the present identity.",
+                self._client.settings.pool,
+                self._client.settings.command("status"),
+            )
+
+    def lose_weights(self, reason: str) -> None:
+        """Stop sharing until the weights have a name again."""
+        self._weights_problem = reason
+        self._register()
 
     def leave(self, reason: str) -> None:
         """Stop sharing for good. Only the first reason is told."""
@@ -121,14 +160,26 @@ class Handshake:
         return layouts
 
     def _register(self) -> None:
+        if self._seed.is_reproducible and self._weights_problem:
+            self._wait_for_weights(self._weights_problem)
+            return
         if self._seed.is_reproducible:
             alignment = compat.scheduler_block_size(self._cache_config) // self._cache_config.hash_block_size
-            self._client.register(self._identity(), self._groups, self._engine_info(), alignment)
+            engine = self._engine_info()
+            self._client.register(self._identity(), self._groups, engine, alignment, is_update=self._has_new_weights)
             return
         self._has_left = True
         problem = f"{explain_unreproducible(self._algorithm)} This engine will not share KV. {HASH_FIXES}"
         logger.warning("%s", problem)
         self._client.record_problem(self._identity(), self._engine_info(), problem)
+
+    def _wait_for_weights(self, reason: str) -> None:
+        """A training loop may get here at every step, so each reason is told once."""
+        self._facts["weights"] = "unknown"
+        is_new = reason not in self._told_problems and len(self._told_problems) < MAX_TOLD_PROBLEMS
+        if is_new:
+            self._told_problems.add(reason)
+        self._client.stay_out(self._identity(), self._engine_info(), reason, warns=is_new)
 
     def _identity(self) -> dict[str, Any]:
         seed = self._seed.digest if self._seed.is_reproducible else "random"

@@ -34,6 +34,7 @@ class RequestState:
     max_save_tokens: int = sys.maxsize  # From the start of the prompt.
     may_save: bool = True
     num_holds: int = 0  # Its saves that hold blocks.
+    weights_report: int = 0  # The workers' last report of their weights when it was admitted.
 
     # Its progress. A preemption starts it over, with a new lookup and new saves.
     num_preemptions: int = 0

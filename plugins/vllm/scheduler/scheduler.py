@@ -1,6 +1,5 @@
 """The scheduler's half of the connector. It keeps the requests' states, and hands each call to a planner."""
 
-import contextlib
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,6 +20,7 @@ from .prefill_claims import PrefillClaims
 from .request_state import Admission, RequestState
 from .resets import Resets
 from .save_planner import SavePlanner
+from .weight_tracker import WeightTracker
 
 MAX_STEPS_WITHOUT_HANDSHAKE = 100
 
@@ -30,6 +30,7 @@ class ConnectorScheduler:
         self._client = CacheClient(settings)
         stats = self._client.stats
         self.handshake = Handshake(self._client, config, cache_config)
+        self._weights = WeightTracker(config, settings, self.handshake, stats)
         self._admission = Admission(config, cache_config, stats)
         self._jobs = JobTracker(compat.num_ranks(config))
         self._events = KVEventPublisher(config)
@@ -51,9 +52,9 @@ class ConnectorScheduler:
         self._saves.bind(cache_manager.block_pool)
         patches.RESET_PREFIX_CACHE.wrap(cache_manager, self._reset_prefix_cache)
         self._core = patches.ENGINE_CORE.require()
-        patches.CALL_WORKERS.wrap(self._core, self._call_workers)
         self._holds.bind(cache_manager)
         self._resets.bind(self._core, cache_manager)
+        self._weights.bind(self._core, patches.SCHEDULER.require())
         self._events.bind(cache_manager)
 
     def on_handshake(self, workers: Sequence[WorkerHandshake]) -> None:
@@ -77,24 +78,29 @@ class ConnectorScheduler:
         if not self.handshake.is_done:
             return None
         self.handshake.confirm_seed()
+        self._weights.refresh()
         cache = self._client.model_cache
         self._events.follow(cache)
-        if cache is None:
+        # With blocks of several hashes, vLLM does not tell us of a hit that ends inside the first.
+        rests_on_own_cache = num_local_tokens > 0 or (cache is not None and cache.alignment > 1)
+        if not self._weights.admits(request, rests_on_own_cache=rests_on_own_cache) or cache is None:
+            self._forget(request)
             return 0
         state = self._states.get(request.request_id)
-        if state is None:
+        if state is None or state.cache is not cache:
+            self._forget(request)
             state = self._admission.admit(request, cache)
+            state.weights_report = self._weights.report_number
             self._states[request.request_id] = state
         if not self._admission.is_ready(state):
             return None
         state.start_over_if_preempted()
         state.num_local_tokens = num_local_tokens
-        # With blocks of several hashes, vLLM does not tell us of a hit that ends inside the first.
-        rests_on_own_cache = num_local_tokens > 0 or cache.alignment > 1
         state.oldest_step = self._reset_step if rests_on_own_cache else self._metadata.step
         return self._loads.look_up(state)
 
     def on_allocated(self, request: Any, blocks: Any, num_tokens: int) -> None:
+        self._weights.on_allocated()
         state = self._states.get(request.request_id)
         if state is None:
             return
@@ -103,6 +109,10 @@ class ConnectorScheduler:
         self._loads.on_allocated(state, blocks, num_tokens)
 
     def on_finished(self, request: Any) -> None:
+        self._weights.on_finished(request)
+        self._forget(request)
+
+    def _forget(self, request: Any) -> None:
         state = self._states.pop(request.request_id, None)
         if state is None:
             return
@@ -117,6 +127,8 @@ class ConnectorScheduler:
         admitted = self._admitted
         self._admitted = []
         self._metadata.cancelled = self._holds.give_way(self._states)
+        self._weights.on_step(output)
+        self._events.follow(self._client.model_cache)
         if self._client.model_cache is None:
             return
         for request_id in output.num_scheduled_tokens:
@@ -145,6 +157,8 @@ class ConnectorScheduler:
                 self._holds.release(inflight)
         if output.handshakes:
             self.on_handshake(output.handshakes)
+        if output.has_new_weights:
+            self._weights.on_news()
         if output.problem:
             self.stop(output.problem)
         for inflight, outcome in ended:
@@ -171,7 +185,7 @@ class ConnectorScheduler:
     def take_events(self) -> list[Any]:
         return self._events.take_events()
 
-    # Resets, and calls that may change weights.
+    # Resets.
 
     def explain_reset(self) -> None:
         if self._client.model_cache and time.monotonic() >= self._explain_reset_after:
@@ -182,13 +196,7 @@ class ConnectorScheduler:
                 self._client.settings.command("clear"),
             )
 
-    def _call_workers(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """A user's function or worker extension may change any weight, so the next step checks them."""
-        self._metadata.suspects_weights = True
-        return call(*args, **kwargs)
-
     def _reset_prefix_cache(self, reset: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
-        """People reset vLLM's prefix cache after changing weights. Checking them now spares the next request."""
         try:
             self._resets.prepare(self._states.values(), self.on_worker_output)
         except Exception as error:
@@ -199,9 +207,5 @@ class ConnectorScheduler:
             self._saves.on_reset()
             self._claims.release_settled()
             self._events.on_reset()
-        if is_done and self._client.model_cache:
-            with contextlib.suppress(Exception):
-                self._core.model_executor.collective_rpc(patches.CHECK_WEIGHTS_CALL)
-                return True
-        self._metadata.suspects_weights = True
+        self._weights.on_reset(is_done=is_done)
         return is_done

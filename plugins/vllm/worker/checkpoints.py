@@ -2,12 +2,13 @@
 
 import json
 import os
+import uuid
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm.model_executor.model_loader.weight_utils import filter_files_not_needed_for_inference
 
-from mooncake_conn.weights import UnknownWeightsError, digest_files, matching_files
+from mooncake_conn.weights import UnknownWeightsError, digest_files, matching_files, signature
 
 from ...common.files import local_copy
 from .. import compat
@@ -29,29 +30,67 @@ _PATTERNS = {
 _FORMATS_WITHOUT_INDEX = ("runai_streamer", "sharded_state", "runai_streamer_sharded")
 
 
+class ReloadedFiles(NamedTuple):
+    signature: str  # Shows that the ranks read the same files, without each of them digesting those.
+    digest: str | None = None
+    companions: str | None = None
+
+
 def reads_files(load_config: Any) -> bool:
     return load_config.load_format in _PATTERNS
 
 
 def model_digest(model_config: Any, load_config: Any, load_start_ns: int, model: Any = None) -> str:
+    return digest_files(_model_files(model_config, load_config, model), load_start_ns)
+
+
+def reloaded_files(config: Any, model: Any, start_ns: int, *, digests: bool) -> ReloadedFiles:
+    """Identify the files of a reload that began at `start_ns`. vLLM has put their path in its configuration."""
+    files = _model_files(config.model_config, config.load_config, model)
+    if not digests:
+        return ReloadedFiles(signature(files, start_ns))
+    digest = digest_files(files)
+    companions = companions_digest(config.model_config, config.load_config)
+    return ReloadedFiles(signature(files, start_ns), digest, companions)
+
+
+def companions_digest(model_config: Any, load_config: Any) -> str | None:
+    """Digest the code and the settings that come with a checkpoint. vLLM reads them at its start, and never again."""
+    if not (model_config.quantization or model_config.trust_remote_code):
+        return None
+    try:
+        files = _companion_files(_source(model_config, load_config), model_config)
+        return digest_files(files) if files else None
+    except UnknownWeightsError:
+        return f"unknown {uuid.uuid4().hex}"  # It matches no other engine's.
+
+
+def _source(model_config: Any, load_config: Any) -> Path:
+    name = model_config.model_weights or model_config.model
+    return local_copy(name, model_config.revision, load_config.download_dir)
+
+
+def _model_files(model_config: Any, load_config: Any, model: Any) -> list[Path]:
     if not reads_files(load_config):
         raise UnknownWeightsError(f"--load-format {load_config.load_format} does not read them from plain files")
     if getattr(model, "secondary_weights", None):
         raise UnknownWeightsError("this model takes some of them from a second checkpoint")
     name = model_config.model_weights or model_config.model
-    source = local_copy(name, model_config.revision, load_config.download_dir)
+    source = _source(model_config, load_config)
     commit = getattr(model_config.hf_config, "_commit_hash", None)
     if commit and not os.path.exists(name) and source.name != commit:
         raise UnknownWeightsError(f"{name} got a new revision after loading began")
     files = _weight_files(source, load_config.load_format, getattr(model, "allow_patterns_overrides", None))
+    return files + _companion_files(source, model_config)
+
+
+def _companion_files(source: Path, model_config: Any) -> list[Path]:
     companions = []
     if model_config.quantization:
         companions.append("*quant*config.json")
     if model_config.trust_remote_code:
         companions.append("*.py")
-    if source.is_dir():
-        files += [file for pattern in companions for file in matching_files(source, pattern)]
-    return digest_files(files, load_start_ns)
+    return [file for pattern in companions for file in matching_files(source, pattern)] if source.is_dir() else []
 
 
 def _weight_files(source: Path, load_format: str, pattern_overrides: list[str] | None) -> list[Path]:

@@ -29,12 +29,11 @@ _SPEC_NOISE = frozenset({"num_kv_heads", "page_size_padded", "block_stride_align
 
 
 def model_facts(config: Any, settings: Settings, model: torch.nn.Module | None) -> dict[str, Any]:
-    """Return the facts that hold for every rank. This reads the weights' files, so only one rank calls it."""
+    """Return the facts that hold for every rank, less the model's weights. Only one rank calls it."""
     model_config = config.model_config
     cache = config.cache_config
     multimodal = model_config.multimodal_config
     facts = {
-        "weights": _weights(config, model_config, settings, model),
         "load format": "files" if checkpoints.reads_files(config.load_config) else config.load_config.load_format,
         "model config": model_config.hf_config.to_dict(),
         "model implementation": model_config.model_impl,
@@ -65,6 +64,11 @@ def model_facts(config: Any, settings: Settings, model: torch.nn.Module | None) 
             "weights": _weights(config, drafter, settings, None) if is_own_checkpoint else None,
         }
     return {name: plain(value) for name, value in facts.items()}
+
+
+def starting_weights(config: Any, settings: Settings, model: torch.nn.Module | None) -> str:
+    """Return the fact "weights" for what the engine has loaded at its start. This reads the files."""
+    return _weights(config, config.model_config, settings, model)
 
 
 def device_fact(tensors: Sequence[torch.Tensor], *, is_quantized: bool) -> str | None:

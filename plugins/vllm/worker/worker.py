@@ -17,7 +17,7 @@ from ...common.jobs import Job, JobResult
 from ...common.layout import KVLayout, Layer, check_round_trip
 from .. import compat, patches, verdict
 from ..log import explain
-from ..metadata import ConnectorMetadata, WorkerHandshake, WorkerMetadata, settle_call
+from ..metadata import ConnectorMetadata, WorkerHandshake, WorkerMetadata, report_call, settle_call
 from . import fingerprint
 from .lora import LoadedAdapters
 from .weight_monitor import OUT_OF_MEMORY, WeightMonitor
@@ -101,12 +101,11 @@ class ConnectorWorker:
             self._copier.cancel(metadata.cancelled)
         if not self._monitor:
             return
-        if metadata.suspects_weights:
-            self._monitor.suspect()
         if metadata.follows_idle:
             self._monitor.sample_soon()
         if (metadata.loads or metadata.saves) and not self._handshake.problem:
             self._check_weights(self._monitor)
+        self._output.has_new_weights = self._monitor.has_news and not self._handshake.problem
 
     def start_loads(self, metadata: ConnectorMetadata) -> None:
         for job in metadata.loads:
@@ -152,21 +151,20 @@ class ConnectorWorker:
     def take_output(self) -> WorkerMetadata | None:
         output = self._output
         self._output = WorkerMetadata()
-        return output if output.results or output.handshakes or output.problem else None
+        return output if output.results or output.handshakes or output.problem or output.has_new_weights else None
 
     def _check_weights(self, monitor: WeightMonitor) -> None:
         try:
-            change = monitor.change()
+            monitor.check()
         except OUT_OF_MEMORY:
             self._are_weights_checked = False
             return
         self._are_weights_checked = True
-        if change:
-            self._stop(UnsupportedError(f"its weights have changed: {change}. Restart it on the new weights' files"))
 
     def _admit(self, job: Job, *, is_adapter_right: bool) -> bool:
         """Return whether a job may run. One that may not has failed."""
-        if not self._copier or self._handshake.problem:
+        has_same_weights = self._monitor and self._monitor.allows(job.weights_report)
+        if not self._copier or self._handshake.problem or not has_same_weights:
             self._fail(job, MissReason.OFF)
         elif job.id < self._first_wanted_job:
             self._fail(job, MissReason.CANCELLED)
@@ -214,11 +212,17 @@ class ConnectorWorker:
         setattr(worker, settle_call(self._client.settings), self.settle)
         self._model = worker.get_model()
         self._handshake.shm_id = self._client.shm_id()
-        self._monitor = WeightMonitor(worker, self._config)
+        is_first = self._handshake.stage == 0 and self._handshake.rank == 0
+        self._monitor = WeightMonitor(worker, self._config, report_call(self._client.settings), digests_files=is_first)
         if self._config.lora_config:
             self._adapters.watch(worker.model_runner)
-        if self._handshake.stage == 0 and self._handshake.rank == 0:
-            self._handshake.facts = fingerprint.model_facts(self._config, self._client.settings, self._model)
+        if is_first:
+            settings = self._client.settings
+            self._handshake.facts = fingerprint.model_facts(self._config, settings, self._model)
+            try:
+                self._handshake.facts["weights"] = fingerprint.starting_weights(self._config, settings, self._model)
+            except UnsupportedError as error:
+                self._handshake.weights_problem = explain(error)
 
     def _describe_group(self, group_id: int, group: compat.CacheGroup, tensors: Mapping[str, torch.Tensor]) -> None:
         handshake = self._handshake
