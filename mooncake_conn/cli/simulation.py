@@ -10,6 +10,7 @@ from ..identity import namespace_digest
 from ..pool.directory import Directory
 from ..pool.eviction import Chain
 from ..pool.lease import MAX_LEASE_BLOCKS
+from ..pool.shadows import Demand, Shadows
 from ..pool.table import Keys, Table, namespace_key
 from ..pool.victims import Victims
 from ..settings import MAX_CAPACITY_BYTES, Settings
@@ -22,8 +23,10 @@ class _BodilessPool:
     """A real table, ranked and evicted by the pool's own code, whose slots have no files."""
 
     def __init__(self, folder: str, capacity_blocks: int) -> None:
-        self._table = Table.open(Directory(Settings(directory=folder)), MAX_CAPACITY_BYTES)
-        self._victims = Victims(self._table)
+        directory = Directory(Settings(directory=folder))
+        self._table = Table.open(directory, MAX_CAPACITY_BYTES)
+        self._shadows = Shadows(directory, self._table, lambda _: capacity_blocks)
+        self._victims = Victims(self._table, self._shadows)
         self._num_free = capacity_blocks
         self._key = namespace_key(_NAMESPACE)
         record = self._grow()  # A pool's first row describes its model.
@@ -36,6 +39,7 @@ class _BodilessPool:
         chain.keys = keys
         chain.use(self._table)
         missing: list[int] = np.flatnonzero(chain.refresh(self._table, _NAMESPACE) < 0).tolist()
+        self._shadows.note(chain, int(self._key), range(len(keys)), 1, Demand(0, len(keys), 1))
         tick, stamps = chain.priorities()
         row_keys = (keys ^ self._key).tolist()
         for start in range(0, len(missing), MAX_LEASE_BLOCKS):

@@ -9,6 +9,7 @@ from ..pool.eviction import MAX_CHAIN_BLOCKS, Priorities
 from ..pool.index import Group
 from ..pool.lease import BlockBatch, Outcome
 from ..pool.segment import FORMAT_VERSION
+from ..pool.shadows import Demand
 from .cache import CacheClient
 from .layout import GroupLayout, Transfer, part_namespace
 from .model_cache import BlockIds, ModelCache, SavePlan
@@ -30,6 +31,7 @@ __all__ = [
     "BlockIds",
     "BlockWatcher",
     "CacheClient",
+    "Demand",
     "EngineInfo",
     "Group",
     "GroupLayout",

@@ -73,6 +73,9 @@ class ModelLayout:
     def __init__(self, groups: Sequence[GroupLayout], alignment: int = 1) -> None:
         self.groups = groups
         self.alignment = math.lcm(alignment, *(each.group.stride for each in groups))
+        # What the pool takes for one hash of a chain, and for the recurrent states at one length.
+        self.position_bytes = sum(each.pool_bytes / each.group.stride for each in groups if not each.is_recurrent)
+        self.state_bytes = sum(each.pool_bytes for each in groups if each.is_recurrent)
         self.index = functools.lru_cache(MAX_CACHED_INDEXES)(self._make_index)
 
     @property

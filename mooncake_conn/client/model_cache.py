@@ -10,9 +10,10 @@ import numpy as np
 from ..errors import MissReason
 from ..identity import part_digest
 from ..pool.claims import ClaimBoard
+from ..pool.shadows import Demand
 from ..pool.slots import Slots
 from ..pool.store import Store
-from ..pool.table import ROW, Integers, Table, table_bytes
+from ..pool.table import ROW, Integers, Table
 from .layout import GroupLayout, ModelLayout, Transfer
 from .pace import Pace
 from .prefetch import Prefetch, Prefetcher
@@ -55,7 +56,7 @@ class ModelCache:
     def new_prefix(self, variant: object = None) -> Prefix:
         """Return an empty chain. A `variant` has the facts of something that changes KV, such as an adapter."""
         namespace = self.namespace if variant is None else part_digest(self.namespace, variant)
-        return Prefix(self.namespace, namespace, self._layout.index(namespace))
+        return Prefix(self.namespace, namespace, self._layout)
 
     def new_claim(self, prefix: Prefix, pace: Pace) -> PrefixClaim:
         """Return a request's means to wait for another engine that computes its prefix, and to be waited for."""
@@ -80,11 +81,15 @@ class ModelCache:
         """
         return self._prefetcher.start(prefix, start, limit, may_write=may_write)
 
-    def touch(self, prefix: Prefix, end: int, prompt_end: int) -> None:
-        """Tell eviction of a new request that has its first `end` blocks. Its prompt could hit up to `prompt_end`."""
+    def touch(self, prefix: Prefix, end: int, prompt_end: int, demand: Demand | None = None) -> None:
+        """Tell eviction of a new request that has its first `end` blocks. Its prompt could hit up to `prompt_end`.
+
+        Without a `demand`, it asked for all of its blocks.
+        """
+        demand = demand or Demand(0, len(prefix), 1)
         with self._store.attempt() as slots:
-            if slots and prefix:
-                prefix.admit(slots.table, min(end, len(prefix)), prompt_end - prompt_end % self.alignment)
+            if slots:
+                prefix.admit(slots, min(end, len(prefix)), prompt_end - prompt_end % self.alignment, demand)
 
     def plan_load(self, prefix: Prefix, blocks: Mapping[int, BlockIds]) -> list[Transfer]:
         """Return the transfers that fill these blocks, given by group. Return none if a block has gone."""
@@ -105,7 +110,7 @@ class ModelCache:
         with self._store.attempt() as slots:
             if slots:
                 if prompt_end is not None:
-                    prefix.advance(slots.table, min(end, len(prefix)), prompt_end - prompt_end % self.alignment)
+                    prefix.advance(slots, min(end, len(prefix)), prompt_end - prompt_end % self.alignment)
                 transfers = self._choose_saves(slots.table, prefix, blocks, self._longest_save(slots, start, end))
                 return self._open_save(SavePlan(prefix, transfers, start)) if transfers else None
         self._stats.count_skipped(sum(map(len, blocks.values())), MissReason.ERROR)
@@ -180,7 +185,7 @@ class ModelCache:
         if is_in_one_part or self._footprint(start, end) < budget // 2:
             return end
         rows = slots.table.rows
-        budget -= int(rows.size[rows.is_record != 0].sum()) + table_bytes(rows.count)
+        budget -= int(rows.size[rows.is_record != 0].sum()) + slots.table.bookkeeping_bytes
         ends = range(start, end + 1)
         num_fitting = bisect.bisect_right(ends, budget, key=lambda each: self._footprint(start, each))
         return ends[max(num_fitting - 1, 0)]

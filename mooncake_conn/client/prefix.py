@@ -2,20 +2,29 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from ..pool.eviction import MAX_CHAIN_BLOCKS, Chain, Priorities
-from ..pool.index import Layout, PrefixIndex
-from ..pool.table import Keys, Table
+from ..pool.index import Layout
+from ..pool.shadows import Demand
+from ..pool.slots import Slots
+from ..pool.table import Integers, Keys, Table, namespace_key
+from .layout import ModelLayout
 
 
 class Prefix:
     """Comes from `ModelCache.new_prefix`. A host only extends it, and hands it back. Lengths count hashes."""
 
-    def __init__(self, model_namespace: bytes, namespace: bytes, index: PrefixIndex) -> None:
+    def __init__(self, model_namespace: bytes, namespace: bytes, layout: ModelLayout) -> None:
         self.namespace = namespace  # The model's, or that of one of its variants, such as a LoRA adapter.
-        self.index = index
+        self.index = layout.index(namespace)
         self.hashes: list[bytes] = []
         self.num_open_saves = 0
+        self.num_stored = 0  # At admission the pool had all blocks of full attention before this.
+        self._layout = layout
+        self._key = int(namespace_key(namespace))
         self._chain = Chain(model_namespace)
+        self._noted_end = 0  # The shadow caches know of the blocks before this.
         self._touched_end = 0  # A hit of this length has the chain's tick.
         self._passed_end = 0  # Windows have let go of all that a hit of this length does not need.
 
@@ -31,45 +40,65 @@ class Prefix:
         self.hashes += hashes[: MAX_CHAIN_BLOCKS - len(self.hashes)]
         self._chain.follow(self.hashes)
 
-    def admit(self, table: Table, end: int, prompt_end: int) -> None:
+    def admit(self, slots: Slots, end: int, prompt_end: int, demand: Demand | None) -> None:
         """Count a request, and protect what a hit of length `end` needs, or the same prompt up to `prompt_end`."""
-        self._chain.use(table)
-        self._touched_end = 0
-        self._touch(table, end, prompt_end)
+        self._noted_end = 0
+        if self.hashes:
+            self._chain.use(slots.table)
+            self._touched_end = 0
+            self.num_stored = self._touch(slots.table, end, prompt_end)
+        self._note(slots, demand)
 
-    def advance(self, table: Table, end: int, prompt_end: int) -> None:
+    def advance(self, slots: Slots, end: int, prompt_end: int) -> None:
         """Protect the blocks that a running request has gained. The others are touched only once they have aged."""
+        table = slots.table
         if not self._chain.is_ranked(table):
-            self.admit(table, end, prompt_end)
+            self.admit(slots, end, prompt_end, None)
             return
         # Chunks that are being saved together keep one rank, or a later one could evict an earlier one.
         if not self.num_open_saves:
             if self._chain.has_aged(table):
                 self._chain.renew(table)
                 self._touched_end = 0
+                self._noted_end = 0
             self._let_go(table, end, prompt_end)
         self._touch(table, end, prompt_end)
+        self._note(slots, None)
 
     def priorities(self, positions: Sequence[int]) -> Priorities:
         """Return the rank of the blocks at these positions."""
         return self._chain.priorities(positions)
 
-    def _touch(self, table: Table, end: int, prompt_end: int) -> None:
+    def _note(self, slots: Slots, demand: Demand | None) -> None:
+        # A request leaves about one recurrent state, which is spread over its blocks.
+        size = self._layout.position_bytes + self._layout.state_bytes / max(len(self), 1)
+        slots.shadows.note(self._chain, self._key, range(self._noted_end, len(self)), size, demand)
+        self._noted_end = len(self)
+
+    def _touch(self, table: Table, end: int, prompt_end: int) -> int:
+        """Stamp what was not touched yet. Return where the first gap is among those blocks of full attention."""
+        first_gap = end
         for group, layouts in zip(self.index.groups, self.index.layouts, strict=True):
             ends = {end} if group.window is None else {end, min(end, prompt_end)}
             for needed in map(group.needed, ends):
                 blocks = range(max(needed.start, self._touched_end // group.stride), needed.stop)
-                if blocks:
-                    self._refresh(table, layouts, group.positions(blocks))
+                if not blocks:
+                    continue
+                gaps = np.flatnonzero(self._refresh(table, layouts, group.positions(blocks)) < 0) % len(blocks)
+                if len(gaps) and group.window is None:
+                    first_gap = min(first_gap, blocks[gaps.min()] * group.stride)
         self._touched_end = end
+        return first_gap
 
-    def _refresh(self, table: Table, layouts: Sequence[Layout], positions: slice) -> None:
+    def _refresh(self, table: Table, layouts: Sequence[Layout], positions: slice) -> Integers:
+        """Stamp the blocks in every layout, and return the slots of the engine's own."""
         own_layout, *other_layouts = layouts
-        self._chain.refresh_parts(table, own_layout, positions)
+        own_slots = self._chain.refresh_parts(table, own_layout, positions)
         for first, *others in other_layouts:
             # Without its first part, no block is whole in another engine's layout.
             if self._chain.refresh(table, first, positions).max() >= 0 and others:
                 self._chain.refresh_parts(table, others, positions)
+        return own_slots
 
     def _let_go(self, table: Table, end: int, prompt_end: int) -> None:
         """Stop protecting the blocks that a window has passed, but for those that the same prompt would hit."""

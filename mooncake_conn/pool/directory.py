@@ -17,6 +17,7 @@ from ..settings import POOL_NAME, Settings
 
 SHM_PATH = "/dev/shm"
 TABLE_NAME = "table"
+SHADOWS_NAME = "shadows"
 BLOCK_NAME = re.compile(r"([0-9a-f]{32})\.((?:[0-9a-f]{2}){16,32})")
 SLOT_NAME = re.compile(r"slot\.([0-9a-f]{8})\.([0-9a-f]{1,6})")
 DRAFT_NAME = re.compile(r"draft\.[0-9a-f]{16}")

@@ -119,9 +119,11 @@ class Chain:
         rows.stamp[slots] -= 1 << POSITION_BITS
 
     def stamps(self, positions: Integers) -> Integers:
-        due = self._tick + self._bonuses.take(positions, mode="clip")
-        # Subtracting the position evicts a chain's tail before its head.
-        return (due << POSITION_BITS) - positions
+        return self.recencies(positions) + (self._bonuses.take(positions, mode="clip") << POSITION_BITS)
+
+    def recencies(self, positions: Integers) -> Integers:
+        """Return the stamps of plain LRU. Subtracting the position evicts a chain's tail before its head."""
+        return (self._tick << POSITION_BITS) - positions
 
     def priorities(self, positions: Sequence[int] | None = None) -> Priorities:
         chosen = np.arange(len(self.keys)) if positions is None else np.array(positions, np.int64)
@@ -130,6 +132,12 @@ class Chain:
     def _part_keys(self, namespaces: Sequence[bytes], positions: slice) -> Keys:
         namespace_keys = np.array([namespace_key(namespace) for namespace in namespaces])
         return (namespace_keys[:, None] ^ self.keys[positions]).ravel()
+
+
+def without_bonus(stamps: Integers, ticks: Integers) -> Integers:
+    """Return the stamps that plain LRU would have given to some rows. One that is lower already stays."""
+    positions = -stamps & (MAX_CHAIN_BLOCKS - 1)
+    return np.minimum(stamps, (ticks << POSITION_BITS) - positions)
 
 
 def _count(table: Table, keys: Keys, tick: int, *, is_request: bool) -> Integers:

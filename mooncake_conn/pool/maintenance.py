@@ -24,12 +24,13 @@ def resize(slots: Slots, capacity: int) -> None:
                 f"the pool with {slots.directory.command('clear --remove')} and create it again."
             )
         table.header[Field.CAPACITY] = capacity
+        slots.shadows.restart()
     evict_to_capacity(slots)
 
 
 def evict_to_capacity(slots: Slots) -> bool:
     table = slots.table
-    for slot, _ in Victims(table).candidates(MAX_TICK):
+    for slot, _ in Victims(table, slots.shadows).candidates(MAX_TICK):
         if table.used_bytes <= table.capacity:
             break
         free_slot(slots, slot)
@@ -49,6 +50,7 @@ def clear(slots: Slots, model: bytes | None = None) -> int:
             slots.unpublish_in_use(slot)
         num_bytes += freed or 0
     drop_unneeded_records(slots)
+    slots.shadows.remove()
     return num_bytes
 
 

@@ -20,9 +20,10 @@ from .lease import BlockBatch, MissError, discard, hold
 from .mapping import Bytes, lend
 from .memory import resolve_capacity
 from .records import Record, has_record, write_record
+from .shadows import Demand
 from .slots import Slots
 from .store import Store
-from .table import hash_keys
+from .table import hash_keys, namespace_key
 
 
 class Pool:
@@ -150,6 +151,7 @@ class Namespace:
             if slots and batch.hashes:
                 chain.use(slots.table)
                 chain.refresh(slots.table, self._digest)
+                self._note_request(slots, chain, batch)
                 self._store_record(slots)
                 return transfer.write(store, batch, pieces, chain.priorities()).num_blocks
         return 0
@@ -198,6 +200,12 @@ class Namespace:
                 raise KeyError(f"Block {block_hash.hex()} is not in the pool.")
             self._refresh([block_hash])
             yield payload
+
+    def _note_request(self, slots: Slots, chain: Chain, batch: BlockBatch) -> None:
+        """Tell the shadow caches of a `put`. A block counts as one token."""
+        num_blocks = len(batch.hashes)
+        size = segment.slot_bytes(sum(batch.sizes) // num_blocks)
+        slots.shadows.note(chain, int(namespace_key(self._digest)), range(num_blocks), size, Demand(0, num_blocks, 1))
 
     def _store_record(self, slots: Slots) -> None:
         """Record this namespace's facts, unless the pool has them already."""

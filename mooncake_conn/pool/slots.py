@@ -21,6 +21,7 @@ from . import calls, doubling
 from .directory import (
     BLOCK_NAME,
     DRAFT_NAME,
+    SHADOWS_NAME,
     SLOT_NAME,
     TABLE_NAME,
     Directory,
@@ -31,7 +32,8 @@ from .directory import (
 )
 from .mapping import drop_kept_mapping, drop_kept_mappings
 from .memory import tightest_limit
-from .table import LOCK_TIMEOUT_SECONDS, ROW, BusyError, Field, Keys, Table, table_bytes
+from .shadows import Shadows
+from .table import LOCK_TIMEOUT_SECONDS, ROW, BusyError, Field, Keys, Table
 from .victims import Candidate, Victims
 
 LOCK_RETRY_SECONDS = 1.0
@@ -46,6 +48,14 @@ class Claim(NamedTuple):
     is_new: bool = False  # Nothing has touched its pages.
 
 
+def _block_budget(table: Table) -> int:
+    return table.capacity - min(table.capacity // 64, MAX_RECORD_RESERVE_BYTES)
+
+
+def _room_for_blocks(table: Table) -> int:
+    return _block_budget(table) - table.bookkeeping_bytes
+
+
 class Slots:
     """Changes the slots of one table.
 
@@ -56,7 +66,8 @@ class Slots:
         self.directory = directory
         self.table = table
         self.faults = faults
-        self._victims = Victims(table)
+        self.shadows = Shadows(directory, table, _room_for_blocks)
+        self._victims = Victims(table, self.shadows)
         self._wait_for_lock_after = 0.0
 
     def name_of(self, slot: int) -> str:
@@ -67,11 +78,11 @@ class Slots:
 
         The rest lets an engine join a full pool without evicting.
         """
-        return self.table.capacity - min(self.table.capacity // 64, MAX_RECORD_RESERVE_BYTES)
+        return _block_budget(self.table)
 
     def can_hold(self, num_bytes: int) -> bool:
         """Return whether slots of this total size would fit beside the table in an empty pool."""
-        return table_bytes(self.table.rows.count) + num_bytes <= self.block_budget()
+        return self.table.bookkeeping_bytes + num_bytes <= self.block_budget()
 
     def claim(self, sizes: Sequence[int], tick: int, files: contextlib.ExitStack, budget: int) -> list[Claim]:
         """Get slots for as many of the leading sizes as possible, by growth or else by eviction."""
@@ -82,7 +93,7 @@ class Slots:
             claims += self._grow(sizes[len(claims) :], files, budget)
             while len(claims) < len(sizes):
                 size = sizes[len(claims)]
-                if table_bytes(self.table.rows.count) + size > budget:
+                if self.table.bookkeeping_bytes + size > budget:
                     return claims
                 if not others and self.table.used_bytes <= self.table.capacity:
                     recycled = self._recycle(sizes[len(claims) :], victims, others, tick, files)
@@ -223,7 +234,8 @@ class Slots:
                 if not self.table.is_current():
                     return
                 is_orphan = BLOCK_NAME.fullmatch(name) and status.st_nlink == 1
-                if is_orphan or SLOT_NAME.fullmatch(name) or DRAFT_NAME.fullmatch(name):
+                is_uncharged = name == SHADOWS_NAME and not self.table.shadows_bytes
+                if is_orphan or is_uncharged or SLOT_NAME.fullmatch(name) or DRAFT_NAME.fullmatch(name):
                     self.directory.unlink(name)
 
     def _link(self, claim: Claim, name: str, key: Keys) -> bool:

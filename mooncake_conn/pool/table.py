@@ -29,9 +29,11 @@ Integers = NDArray[np.int64]
 MAGIC = b"MCKVPOOL"
 HEADER_BYTES = 4096
 NUM_WAYS = 8  # The entries in a bucket.
+MANY_KEYS = 512
 MIN_SLOTS = 64
 MAX_SLOTS = 1 << 22
 MAX_TICK = 1 << 41
+MAX_SHADOWS_BYTES = 128 << 10
 LOCK_TIMEOUT_SECONDS = 0.1
 ATTACH_TIMEOUT_SECONDS = 1.0
 
@@ -72,6 +74,7 @@ class Field(IntEnum):
     FIRST_REQUESTS = 13
     SECOND_REQUESTS = 14
     THIRD_REQUESTS = 15
+    SHADOWS = 16  # The bytes charged for the file of the shadow caches.
 
 
 class BusyError(PoolError):
@@ -122,6 +125,21 @@ class Rows:
 
     def find(self, keys: Keys) -> Integers:
         """Return the slot that each key is published in, or -1."""
+        if len(keys) < MANY_KEYS:
+            return self._find_in_buckets(keys)
+        # Each entry that is tried costs a miss of the processor's cache, and most keys have an early one.
+        found = np.full(len(keys), -1)
+        left = np.arange(len(keys))
+        for way in range(2):
+            left_keys = keys[left]
+            slots = (self.index[:, way][self.buckets(left_keys)].astype(np.int64) - 1) & (self.count - 1)
+            is_found = self.key[slots] == left_keys
+            found[left] = slots
+            left = left[np.flatnonzero(~is_found)]
+        found[left] = self._find_in_buckets(keys[left])
+        return found
+
+    def _find_in_buckets(self, keys: Keys) -> Integers:
         buckets = self.buckets(keys)
         entries = self.index[buckets]
         found = self._find_among(entries, keys)
@@ -281,8 +299,16 @@ class Table:
         return self.header[Field.CAPACITY]
 
     @property
+    def shadows_bytes(self) -> int:
+        return min(max(self.header[Field.SHADOWS], 0), MAX_SHADOWS_BYTES)
+
+    @property
+    def bookkeeping_bytes(self) -> int:
+        return table_bytes(self.header[Field.NUM_ROWS]) + self.shadows_bytes
+
+    @property
     def used_bytes(self) -> int:
-        return table_bytes(self.header[Field.NUM_ROWS]) + self.header[Field.CHARGED]
+        return self.bookkeeping_bytes + self.header[Field.CHARGED]
 
     def is_current(self) -> bool:
         """Return whether this is still the pool's table, and intact.
@@ -321,7 +347,7 @@ class Table:
             yield file
             # The slices of an unfinished doubling are not charged, so they give way to what is.
             is_too_long = file.status.st_size > table_bytes(self.header[Field.NUM_ROWS])
-            if is_too_long and file.status.st_size + self.header[Field.CHARGED] > self.capacity:
+            if is_too_long and file.status.st_size + self.shadows_bytes + self.header[Field.CHARGED] > self.capacity:
                 os.ftruncate(file.fd, table_bytes(self.rows.count))
             self.header[Field.DIRTY] = 0
 

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .eviction import without_bonus
+from .shadows import Shadows
 from .table import MAX_TICK, Field, Integers, Table
 
 WINDOW_ROWS = 1 << 15  # The most rows that one refill of the queue reads, beside its sample.
@@ -30,11 +32,14 @@ class Victims:
     """This process's queue of slots to evict, which is refilled in batches.
 
     A small table is read whole. In a large one, a sample of the rows tells how low a rank must be,
-    and in which window of rows to look.
+    and in which window of rows to look. Stamps always have their bonus, and it is ignored here while
+    plain LRU hits more, so a change of order holds for all blocks at once.
     """
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: Table, shadows: Shadows) -> None:
         self._table = table
+        self._shadows = shadows
+        self._has_bonus = False
         self._queue: deque[Candidate] = deque()
         self._num_samples = 0
 
@@ -59,6 +64,7 @@ class Victims:
                 yield candidate
 
     def _lowest(self, tick: int, refused: list[int]) -> list[Candidate]:
+        self._has_bonus = self._shadows.prefers_bonus()
         num_rows = self._table.rows.count
         if num_rows <= WINDOW_ROWS:
             self._table.check_rows()
@@ -103,7 +109,8 @@ class Victims:
         if refused:
             is_idle &= ~np.isin(slots, refused)
         stamps = rows.stamp[span][is_idle]
-        return _Idle(slots[is_idle], stamps, stamps)
+        ranks = stamps if self._has_bonus else without_bonus(stamps, ticks[is_idle])
+        return _Idle(slots[is_idle], stamps, ranks)
 
 
 def _first(idle: _Idle, count: int) -> list[Candidate]:

@@ -117,10 +117,10 @@ def _window_tokens(kind: str, rules: Any) -> int | None:
     return 1 if kind == RECURRENT else None
 
 
-def held_blocks(block_table: Sequence[int], group: Group, start: int, end: int) -> BlockIds:
+def held_blocks(block_table: Sequence[Any], group: Group, start: int, end: int) -> BlockIds:
     """Return the blocks between two lengths in hashes, less those that a sliding window has passed."""
     indices = range(start // group.stride, end // group.stride)
-    return {index: block_table[index] for index in indices if block_table[index] != NULL_BLOCK}
+    return {index: block_table[index].block_id for index in indices if block_table[index].block_id != NULL_BLOCK}
 
 
 def num_ranks(config: Any) -> int:

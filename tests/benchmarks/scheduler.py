@@ -11,6 +11,7 @@ import numpy as np
 
 from mooncake_conn.pool.directory import Directory
 from mooncake_conn.pool.eviction import POSITION_BITS
+from mooncake_conn.pool.shadows import Shadows
 from mooncake_conn.pool.table import MAX_TICK, Table
 from mooncake_conn.pool.victims import Victims
 from mooncake_conn.settings import MAX_CAPACITY_BYTES, Settings
@@ -114,7 +115,8 @@ def in_ms(ours, theirs):
 def slowest_victim(num_rows):
     """The longest wait for a victim, among the first 4,096 of a full table."""
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        table = Table.open(Directory(Settings(directory=folder)), MAX_CAPACITY_BYTES)
+        directory = Directory(Settings(directory=folder))
+        table = Table.open(directory, MAX_CAPACITY_BYTES)
         while table.rows.count < num_rows:
             with table.locked() as file:
                 table.double(file)
@@ -123,7 +125,7 @@ def slowest_victim(num_rows):
         rows.tick[:] = np.random.default_rng(0).permutation(num_rows)
         rows.stamp[:] = rows.tick << POSITION_BITS
         table.recount()
-        candidates = Victims(table).candidates(MAX_TICK)
+        candidates = Victims(table, Shadows(directory, table, lambda _: table.capacity)).candidates(MAX_TICK)
         return max(seconds(lambda: table.uncharge(next(candidates)[0])) for _ in range(4096))
 
 

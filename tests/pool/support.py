@@ -10,6 +10,7 @@ from pathlib import Path
 
 from mooncake_conn.pool.audit import audit
 from mooncake_conn.pool.segment import slot_bytes
+from mooncake_conn.pool.shadows import shadows_bytes
 from mooncake_conn.pool.slots import MAX_RECORD_RESERVE_BYTES
 from mooncake_conn.pool.table import MIN_SLOTS, table_bytes
 
@@ -41,7 +42,10 @@ def get(pool, hashes, size=SIZE, facts=FACTS):
 def room_for(num_blocks, size=SIZE, num_rows=MIN_SLOTS):
     """The capacity that holds a table, one record and this many blocks."""
     needed = table_bytes(num_rows) + slot_bytes(0) + num_blocks * slot_bytes(size)
-    return needed + min(needed // 63 + 1, MAX_RECORD_RESERVE_BYTES)
+    capacity = needed
+    for _ in range(8):  # Both shares grow with the capacity.
+        capacity = needed + min(capacity // 64 + 1, MAX_RECORD_RESERVE_BYTES) + shadows_bytes(capacity)
+    return capacity
 
 
 def store_of(pool):
@@ -86,7 +90,7 @@ def assert_no_capacity_is_lost(pool, size=SIZE):
     count = put(pool, hashes, size)
     slots = slots_of(pool)
     rows = slots.table.rows
-    bookkeeping = table_bytes(rows.count) + rows.size[(rows.is_record == 1) & (rows.key != 0)].sum()
+    bookkeeping = slots.table.bookkeeping_bytes + rows.size[(rows.is_record == 1) & (rows.key != 0)].sum()
     assert count == (slots.block_budget() - bookkeeping) // slot_bytes(size) > 0
     assert get(pool, hashes, size) == count
     assert_sound(pool)

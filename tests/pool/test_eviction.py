@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from mooncake_conn.pool import lease, slots, transfer
+from mooncake_conn.pool import doubling, lease, transfer
 from mooncake_conn.pool.eviction import Priorities
 from mooncake_conn.pool.table import Field
 from tests.tiers.hosts import NAMESPACE, BarePool
@@ -76,7 +76,8 @@ def test_eviction_reuses_files_in_place(open_pool):
 
 
 def test_at_the_limit_on_slots_the_pool_recycles(open_pool, monkeypatch):
-    monkeypatch.setattr(slots, "MAX_SLOTS", 64)
+    monkeypatch.setattr(doubling, "MAX_SLOTS", 64)
+    monkeypatch.setattr(doubling, "SLICE_ROWS", 32)
     pool = open_pool("4MiB")
     for name in ("first", "second"):
         assert put(pool, chain(name, 100), 1) == get(pool, chain(name, 100), 1) == 63
@@ -89,28 +90,28 @@ def hits_of_returning_conversations(pool):
         for conversation in range(6):
             hashes = chain(conversation, 2)
             num_hits += pool.namespace(FACTS).match(hashes)
-            put(pool, hashes, 1)
-            put(pool, next(one_offs), 1)
+            put(pool, hashes)
+            put(pool, next(one_offs))
     return num_hits
 
 
 def test_blocks_that_requests_return_to_outlast_one_off_prompts(open_pool):
-    assert hits_of_returning_conversations(open_pool(room_for(20, 1))) > 0.8 * 40 * 6 * 2
+    assert hits_of_returning_conversations(open_pool(room_for(20))) > 0.8 * 40 * 6 * 2
 
 
 def test_without_the_bonus_those_conversations_miss(open_pool, monkeypatch):
     monkeypatch.setattr("mooncake_conn.pool.eviction.MAX_COUNT", 1)
-    assert hits_of_returning_conversations(open_pool(room_for(20, 1))) == 0
+    assert hits_of_returning_conversations(open_pool(room_for(20))) == 0
 
 
 def test_where_a_return_does_not_predict_the_next_there_is_no_bonus(open_pool):
     """Agents take five quick steps each and leave. With a bonus, the blocks of those that left would fill the pool."""
-    pool, num_hits = open_pool(room_for(16, 1)), 0
+    pool, num_hits = open_pool(room_for(16)), 0
     for wave in range(20):
         for agent in list(range(8)) * 5:
             hashes = chain(f"{wave} {agent}", 2)
             num_hits += pool.namespace(FACTS).match(hashes)
-            put(pool, hashes, 1)
+            put(pool, hashes)
     assert num_hits == 20 * 8 * 4 * 2
 
 

@@ -49,7 +49,7 @@ def test_the_manual_gives_the_tables_offsets():
 def test_all_else_that_a_pool_owns_has_a_short_name_under_its_prefix(pool, pool_dir):
     put(pool, chain("a", 2))
     names = {path.name for path in pool_dir.iterdir()} - {support.path_of(pool, each).name for each in chain("a", 2)}
-    assert len(names) == 4
+    assert len(names) == 5
     assert all(re.fullmatch(r"mckv\.p\..{1,24}", name) for name in names)
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mooncake_conn.client import Outcome, Stats
+from mooncake_conn.client import Demand, Outcome, Stats
 
 from .. import compat
 from .job_tracker import InflightLoad, JobTracker
@@ -58,10 +58,11 @@ class LoadPlanner:
         cache = state.cache
         start = state.num_local_tokens // state.hash_block_size
         end = (state.num_local_tokens + num_tokens) // state.hash_block_size
-        cache.touch(state.update_prefix(), end, state.prompt_end)
+        demand = Demand(start, state.request.num_tokens - state.num_local_tokens, state.hash_block_size)
+        cache.touch(state.update_prefix(), end, state.prompt_end, demand)
         self._claims.on_admitted(state, end)
         if num_tokens and num_tokens % (state.hash_block_size * cache.alignment) == 0:
-            tables = blocks.get_block_ids()
+            tables = blocks.blocks
             wanted = {each.id: compat.held_blocks(tables[each.id], each.group, start, end) for each in cache.groups}
             job.may_keep_head = self._num_groups == 1 and self._is_all_full_attention(state)
             job.transfers = cache.plan_load(state.prefix, wanted)

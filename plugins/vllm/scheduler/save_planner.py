@@ -26,11 +26,13 @@ class SavePlanner:
         self._holds = holds
         self._events = events
         self._stats = stats
+        self._cache_manager: Any = None
         self._boundary_states = BoundaryStates()
         self._doubt_until: float = 0  # The last step in which a hit in vLLM's own cache may be garbage.
 
-    def bind(self, block_pool: Any) -> None:
-        self._boundary_states.block_pool = block_pool
+    def bind(self, cache_manager: Any) -> None:
+        self._cache_manager = cache_manager
+        self._boundary_states.block_pool = cache_manager.block_pool
 
     def plan(
         self, output: Any, states: Mapping[str, RequestState], admitted: Sequence[RequestState], step: int
@@ -47,7 +49,8 @@ class SavePlanner:
             end = self._num_saveable(state, output.num_scheduled_tokens.get(request_id, 0))
             blocks: dict[int, BlockIds] = dict(recurrent_blocks.get(request_id, {}))
             if end > state.num_planned:
-                blocks |= _attention_blocks(state, output.kv_connector_block_state.get_block_ids(request_id), end)
+                # vLLM's list of block ids is a copy, which would cost the whole context for each new block.
+                blocks |= _attention_blocks(state, self._cache_manager.get_blocks(request_id).blocks, end)
             elif not blocks:
                 continue
             self._start_save(state, blocks, end)
@@ -143,9 +146,12 @@ def _split_spare(
     return main, spare
 
 
-def _attention_blocks(state: RequestState, tables: Sequence[Sequence[int]], end: int) -> dict[int, BlockIds]:
-    return {
-        each.id: compat.held_blocks(tables[each.id], each.group, state.num_planned, end)
-        for each in state.cache.groups
-        if not each.is_recurrent
-    }
+def _attention_blocks(state: RequestState, tables: Sequence[Sequence[Any]], end: int) -> dict[int, BlockIds]:
+    # What we loaded is looked at again, since the load may have failed.
+    num_stored = min(state.prefix.num_stored, state.num_local_tokens // state.hash_block_size)
+    blocks = {}
+    for each in state.cache.groups:
+        if not each.is_recurrent:
+            start = max(state.num_planned, num_stored if each.group.window is None else 0)
+            blocks[each.id] = compat.held_blocks(tables[each.id], each.group, start, end)
+    return blocks

@@ -49,7 +49,7 @@ class ConnectorScheduler:
     # Starting and stopping.
 
     def bind(self, cache_manager: Any) -> None:
-        self._saves.bind(cache_manager.block_pool)
+        self._saves.bind(cache_manager)
         patches.RESET_PREFIX_CACHE.wrap(cache_manager, self._reset_prefix_cache)
         self._core = patches.ENGINE_CORE.require()
         self._holds.bind(cache_manager)
