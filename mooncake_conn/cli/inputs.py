@@ -1,4 +1,4 @@
-"""Token lists and traces, read as people save them."""
+"""Token lists, read as people save them, and the text and JSON that traces are read from too."""
 
 import contextlib
 import csv
@@ -12,25 +12,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-import xxhash
-
 from ..errors import printable
-from ..pool.eviction import MAX_CHAIN_BLOCKS
-from ..pool.table import Keys, hash_keys
 from ..settings import format_size
 from .output import CommandError
 
 MAX_TOKENS_BYTES = 16 << 20
-MAX_TRACE_BYTES = 256 << 20
 TOKEN_FIELDS = ("prompt_token_ids", "token_ids", "input_ids", "tokens", "prompt")
-MAX_NESTING = 16
-# What the hash ids of kv-cache-tester hold for: one agent, one conversation, or all conversations.
-SCOPES = ("per_context", "local", "global")
-# A request's position at each level of subagents.
-RequestPath = tuple[int, ...]
 
 # Comments, Markdown's fences and Excel's hint, but not a cell such as #N/A.
-_REMARK = re.compile(r"^[ \t]*(#(?![A-Z]+[/!?])|//|```|sep=).*", re.MULTILINE)
+REMARK = re.compile(r"^[ \t]*(#(?![A-Z]+[/!?])|//|```|sep=).*", re.MULTILINE)
 _PROSE = re.compile(r"\s*(#+|//+) +[^\s,;]")  # A token has no space in its middle.
 _TYPED = re.compile(r"\d[\d\s,;]*|[{([].*", re.DOTALL)
 # 12.0 and 1.2e+01 are how pandas and numpy save 12. 1.000 and 024 may be parts of a number with separators.
@@ -47,11 +37,6 @@ class LineError(Exception):
         self.reason = reason
 
 
-class Trace(NamedTuple):
-    block_size: int
-    requests: list[Keys]  # The keys of each request's full blocks.
-
-
 class Columns(NamedTuple):
     """What the headings of a CSV say."""
 
@@ -64,8 +49,8 @@ def read_prompts(words: Sequence[str]) -> list[list[int]]:
     """Read the ids that were typed as arguments, or those of the one file that the arguments name."""
     source = " ".join(words) or "-"
     is_typed = source != "-" and not os.path.exists(source) and (len(words) > 1 or _TYPED.fullmatch(source))
-    with _naming_lines("the arguments" if is_typed else source):
-        text = source if is_typed else _read(source, MAX_TOKENS_BYTES)
+    with naming_lines("the arguments" if is_typed else source):
+        text = source if is_typed else read_text(source, MAX_TOKENS_BYTES)
         prompts = _parse_prompts(text)
         if not any(prompts):
             raise LineError(1, "there are no token ids.")
@@ -73,14 +58,14 @@ def read_prompts(words: Sequence[str]) -> list[list[int]]:
 
 
 def _parse_prompts(text: str) -> list[list[int]]:
-    bare = _REMARK.sub("", text)
+    bare = REMARK.sub("", text)
     bracketed = _BRACKETED.fullmatch(bare)
     if bracketed:  # This is one flat list, as JSON, Python, numpy or torch prints it.
         # Blank lines stand for what precedes the list, so that errors name the right line.
         padding = "\n" * bare[: bracketed.start("body")].count("\n")
         return [_numbers(padding + bracketed["body"], wrapped=True)]
     if bare.lstrip().startswith(("[", "{")):
-        return [prompt for line, value in _json_values(bare) for prompt in _prompts_in(value, line)]
+        return [prompt for line, value in json_values(bare) for prompt in prompts_in(value, line)]
     # A CSV keeps its remarks, since a line that starts with # may be a token's row.
     column = _csv_column(text)
     if column is not None:
@@ -88,47 +73,8 @@ def _parse_prompts(text: str) -> list[list[int]]:
     return [_numbers(bare, wrapped=False)]
 
 
-def read_trace(path: str, block_size: int) -> Trace:
-    """Read requests, or conversations that hold them.
-
-    `block_size` is for those that do not give their own.
-    """
-    requests: list[Keys] = []
-    sizes: set[int] = set()
-    with _naming_lines(path):
-        text = _REMARK.sub("", _read(path, MAX_TRACE_BYTES))
-        for number, (line, value) in enumerate(_json_values(text, unpack=True)):
-            if _holds_requests(value):
-                size = _whole_number(value.get("block_size", block_size), line, "a block_size")
-                chains = _conversation(value, size, str(number), line)
-            else:
-                size = block_size
-                chains = iter([_full_blocks(value, size, line)])
-            sizes.add(size)
-            if len(sizes) > 1:
-                raise LineError(
-                    line,
-                    f"blocks of {min(sizes)} and {max(sizes)} tokens are mixed. Replay them apart.",
-                )
-            requests += [hash_keys(chain_hashes(ids)) for ids in chains]
-        block_size = max(sizes, default=block_size)
-        if not any(map(len, requests)):
-            raise LineError(1, f"no request has a full block of {block_size} tokens.")
-        return Trace(block_size, requests)
-
-
-def chain_hashes(ids: Sequence[str]) -> list[bytes]:
-    """Hash each id together with all before it, as an engine does."""
-    hashes = []
-    parent = b""
-    for block_id in ids:
-        parent = xxhash.xxh3_128_digest(parent + block_id.encode(errors="surrogatepass"))
-        hashes.append(parent)
-    return hashes
-
-
 @contextlib.contextmanager
-def _naming_lines(path: str) -> Iterator[None]:
+def naming_lines(path: str) -> Iterator[None]:
     try:
         yield
     except LineError as error:
@@ -139,7 +85,7 @@ def _name_of(path: str) -> str:
     return "standard input" if path == "-" else path
 
 
-def _read(path: str, limit: int) -> str:
+def read_text(path: str, limit: int) -> str:
     name = _name_of(path)
     with open(0 if path == "-" else os.path.expanduser(path), "rb") as file:
         if file.isatty():
@@ -161,19 +107,21 @@ def _read(path: str, limit: int) -> str:
     return text
 
 
-def _json_values(text: str, *, unpack: bool = False) -> Iterator[tuple[int, Any]]:
+def json_values(text: str, *, unpack: bool = False) -> Iterator[tuple[int, Any]]:
     """Yield each value of JSON or JSON Lines with its line.
 
-    `unpack` yields the items of an outer array instead.
+    `unpack` yields the items of an outer array instead, unless they are numbers or strings.
     """
     decoder = json.JSONDecoder()
     line = 1
     start = 0
     end = 0
+    num_open = 0
     # Files that were joined with `cat` keep their byte-order marks.
-    gap = re.compile(r"[\s\ufeff,[\]]*" if unpack else r"[\s\ufeff]*")
+    gap = re.compile(r'(?:[\s\ufeff,\]]+|\[(?!\s*[-\d"]))*' if unpack else r"[\s\ufeff]*")
     while True:
         position = gap.match(text, end).end()  # type: ignore[union-attr]
+        num_open += text.count("[", end, position) - text.count("]", end, position)
         if position >= len(text):
             break
         line += text.count("\n", start, position)
@@ -186,29 +134,29 @@ def _json_values(text: str, *, unpack: bool = False) -> Iterator[tuple[int, Any]
         except (ValueError, RecursionError):
             raise LineError(line, "a number is too long, or the JSON is nested too deeply.") from None
         yield line, value
-    if unpack and text.lstrip().startswith("[") and not text.rstrip().endswith("]"):
+    if num_open > 0:
         raise LineError(line, "the array is never closed. Was the file cut short?")
 
 
-def _prompts_in(value: object, line: int, depth: int = 0) -> list[list[int]]:
+def prompts_in(value: object, line: int, depth: int = 0) -> list[list[int]]:
     if isinstance(value, dict) and depth < 4:
-        found = {name: value[name] for name in TOKEN_FIELDS if _holds_ids(value.get(name))}
+        found = {name: value[name] for name in TOKEN_FIELDS if holds_ids(value.get(name))}
         lists = list(found.values())
         if any(ids != lists[0] for ids in lists):
             raise LineError(line, f"{' and '.join(found)} hold different tokens. Keep only the prompt's.")
         if lists:
-            return _prompts_in(lists[-1], line, depth + 1)
+            return prompts_in(lists[-1], line, depth + 1)
     elif isinstance(value, list):
         if value and all(isinstance(item, list | dict) for item in value) and depth < 4:
-            return [prompt for item in value for prompt in _prompts_in(item, line, depth + 1)]
-        return [[_whole_number(item, line, "a token id") for item in value]]
+            return [prompt for item in value for prompt in prompts_in(item, line, depth + 1)]
+        return [[whole_number(item, line, "a token id") for item in value]]
     raise LineError(
         line,
         f"expected a list of token ids, alone or in one of the fields {', '.join(TOKEN_FIELDS)}.",
     )
 
 
-def _holds_ids(value: object) -> bool:
+def holds_ids(value: object) -> bool:
     """Return whether a value is a list of ids, and not the pieces of text that tokenizers save as `tokens`."""
     return isinstance(value, list) and all(item.isdecimal() for item in value if isinstance(item, str))
 
@@ -223,7 +171,7 @@ def _numbers(text: str, *, wrapped: bool) -> list[int]:
     ids = []
     for number, line in lines:
         words = [word.strip("\"'") for word in re.findall(r"[^\s,;]+", line)]
-        ids += [_whole_number(word, number, "a token id") for word in words]
+        ids += [whole_number(word, number, "a token id") for word in words]
         if len(words) > 1 and not wrapped:
             fix = "Put one prompt in [ ], or each of several in [ ] on its own line."
             raise LineError(number, f"several lines of several numbers may be one prompt or many. {fix}")
@@ -244,7 +192,7 @@ def _csv_column(text: str) -> list[int] | None:
     """
     lines = enumerate(io.StringIO(text), 1)
     for number, line in lines:
-        is_remark = _REMARK.match(line)
+        is_remark = REMARK.match(line)
         # A column of row numbers is often headed #.
         if not line.strip(" \t,;\n") or (is_remark and not line.startswith(("#,", "#;", "#\t"))):
             continue
@@ -286,12 +234,12 @@ def _csv_ids(lines: Iterator[tuple[int, str]], columns: Columns) -> Iterator[int
             continue
         if len(cells) <= columns.id_column or "".join(cells[columns.num_columns :]).strip():
             raise LineError(number, "this row does not fit the headings. Put one token id in each row.")
-        yield _whole_number(cells[columns.id_column], number, "a token id")
+        yield whole_number(cells[columns.id_column], number, "a token id")
 
 
 def _is_comment(line: str, number: int, columns: Columns) -> bool:
     """Tell a comment from the row of a token such as #, ##ing or //."""
-    if line.startswith(columns.delimiter) or not _REMARK.match(line):
+    if line.startswith(columns.delimiter) or not REMARK.match(line):
         return False
     if columns.id_column == 0 or columns.delimiter not in line:
         return True
@@ -314,7 +262,7 @@ def _cells(lines: Iterable[str], delimiter: str, number: int) -> list[str]:
         raise LineError(number, f"the CSV is broken: {error}. Check the quotes of this row.") from None
 
 
-def _whole_number(value: object, line: int, what: str) -> int:
+def whole_number(value: object, line: int, what: str) -> int:
     if type(value) is int and value >= 0:
         return value
     text = str(value).strip()
@@ -326,66 +274,3 @@ def _whole_number(value: object, line: int, what: str) -> int:
         line,
         f"{printable(repr(value), 40)} is not {what}. Use whole numbers from 0, with no separators.",
     )
-
-
-def _holds_requests(value: object) -> bool:
-    return isinstance(value, dict) and isinstance(value.get("requests"), list) and "hash_ids" not in value
-
-
-def _conversation(conversation: dict[str, Any], block_size: int, name: str, line: int) -> Iterator[list[str]]:
-    """Yield the ids of each request in a trace of kv-cache-tester, marked with the scope that they hold in."""
-    scope = conversation.get("hash_id_scope") or "per_context"
-    if scope not in SCOPES:
-        raise LineError(
-            line,
-            f"{printable(repr(scope), 40)} is not a hash_id_scope. Use one of {', '.join(SCOPES)}.",
-        )
-    if not block_size:
-        raise LineError(line, "the block_size is 0. Give the tokens of one hash id.")
-    for path, request in _nested_requests(conversation, (), line):
-        try:
-            ids = _full_blocks(request, block_size, line, is_nested=True)
-        except LineError as error:  # A whole conversation is often on one line.
-            raise LineError(line, f"in request {'.'.join(map(str, path))}, {error.reason}") from None
-        owner = {"per_context": f"{name} {path[:-1]} ", "local": f"{name} ", "global": ""}[scope]
-        yield [owner + each for each in ids]
-
-
-def _nested_requests(agent: dict[str, Any], path: RequestPath, line: int) -> Iterator[tuple[RequestPath, Any]]:
-    """Yield each request with its position at each level.
-
-    Those of a subagent come where it was started.
-    """
-    if len(path) > MAX_NESTING:
-        raise LineError(line, f"subagents are nested more than {MAX_NESTING} deep.")
-    for position, entry in enumerate(agent["requests"], 1):
-        if _holds_requests(entry):
-            yield from _nested_requests(entry, (*path, position), line)
-        else:
-            yield (*path, position), entry
-
-
-def _hash_id(value: object, line: int) -> str:
-    if type(value) in (int, str):
-        return str(value)
-    return str(_whole_number(value, line, "a hash id"))
-
-
-def _full_blocks(request: object, block_size: int, line: int, *, is_nested: bool = False) -> list[str]:
-    ids = request.get("hash_ids") if isinstance(request, dict) else None
-    if not isinstance(request, dict) or not isinstance(ids, list):
-        raise LineError(line, 'expected a request such as {"input_length": 1100, "hash_ids": [0, 1, 2]}.')
-    if len(ids) > MAX_CHAIN_BLOCKS:
-        raise LineError(line, f"a request has {len(ids):,} blocks, and the limit is {MAX_CHAIN_BLOCKS:,}.")
-    names = [_hash_id(each, line) for each in ids]
-    field = "in" if is_nested and "in" in request else "input_length"
-    if request.get(field) is None:
-        return names
-    length = _whole_number(request[field], line, f"a length for {field!r}")
-    num_full = length // block_size
-    num_started = (length + block_size - 1) // block_size
-    if not num_full <= len(ids) <= num_started:
-        cause = f"{len(ids)} hash_ids do not make a length of {length} in blocks of {block_size} tokens"
-        fix = "Correct the conversation's block_size." if is_nested else "Give the trace's --block-size."
-        raise LineError(line, f"{cause}. {fix}")
-    return names[:num_full]  # The pool stores no partial block.

@@ -161,13 +161,13 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "trace",
         metavar="TRACE",
-        help="a trace in Mooncake's or kv-cache-tester's format, or - for standard input",
+        help="prompts of token ids, the output of hash --json, a trace of hash ids, or - for standard input",
     )
     add(
         "--block-size",
         type=_count,
         metavar="TOKENS",
-        help="tokens per hash id, unless the trace says (default: 512)",
+        help="tokens per block, unless the trace says (default: 16, or 512 for hash ids)",
     )
     add(
         "--bytes-per-token",

@@ -9,11 +9,10 @@ import numpy as np
 
 from ..pool.table import MAX_SLOTS
 from ..settings import Settings, format_size
-from .inputs import read_trace
 from .output import CommandError, conclude, console, counted, progress_bar, say, table, warn
 from .simulation import lru_hits, pool_hits
+from .traces import read_trace
 
-DEFAULT_BLOCK_SIZE = 512  # That of Mooncake's traces, which do not state it.
 ENOUGH = 0.9  # Of the hits that unlimited memory would give.
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -23,7 +22,7 @@ def replay(options: Namespace, _: Settings) -> int:
         _check_plot(options.plot)
     if options.capacity and not options.bytes_per_token:
         raise CommandError("--capacity needs --bytes-per-token, such as 128KiB. Or give capacities in --blocks.")
-    block_size, requests = read_trace(options.trace, options.block_size or DEFAULT_BLOCK_SIZE)
+    block_size, requests = read_trace(options.trace, options.block_size)
     if options.block_size not in (None, block_size):
         warn(f"--block-size {options.block_size} is ignored, because the trace has its own block_size of {block_size}.")
     block_bytes = options.bytes_per_token and options.bytes_per_token * block_size

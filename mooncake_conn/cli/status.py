@@ -15,6 +15,7 @@ from ..pool.table import Field
 from ..settings import Settings, format_size
 from .inspect import Model, attached, chosen_pools, explain_no_pool, read_models, require_folder
 from .output import MAX_TEXT, CommandError, conclude, console, counted, duration, table
+from .sizing import draw_sizing, read_sizing
 
 # What fits one screen.
 MAX_SHOWN_MODELS = 3
@@ -83,6 +84,7 @@ def _read_pool(settings: Settings) -> dict[str, Any]:
             "oldest_block_seconds": oldest,
             "models": list(map(_describe_model, models)),
             "engines": [engine for model in models for engine in model.engines],
+            **read_sizing(slots, settings),
         }
 
 
@@ -122,6 +124,7 @@ def _draw_pool(pool: dict[str, Any], folder: str) -> Iterator[RenderableType]:
     ids = {engine["model"]: engine["model_id"] for engine in pool["engines"]}
     if any(engine["problem"] or engine["model_id"] != ids[engine["model"]] for engine in pool["engines"]):
         yield from ("", "Not every engine shares. `doctor`, with the same options, says why.")
+    yield from draw_sizing(pool)
 
 
 def _draw_models(pool: dict[str, Any]) -> Iterator[RenderableType]:

@@ -75,6 +75,14 @@ class ShadowCaches:
         return int(self.tallies["threshold"])
 
     @property
+    def num_requests(self) -> int:
+        return int(self.tallies["requests"])
+
+    @property
+    def has_filled(self) -> bool:
+        return bool(self.tallies["turnovers"] >= 1)
+
+    @property
     def prefers_bonus(self) -> bool:
         return bool(self.tallies["leads"][OWN_SIZE] > 0)
 

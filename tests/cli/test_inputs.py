@@ -5,8 +5,9 @@ import json
 
 import pytest
 
-from mooncake_conn.cli.inputs import MAX_TOKENS_BYTES, read_prompts, read_trace
+from mooncake_conn.cli.inputs import MAX_TOKENS_BYTES, read_prompts
 from mooncake_conn.cli.output import CommandError
+from mooncake_conn.cli.traces import read_trace
 
 IDS = [101, 2023, 7]
 FIRST, SECOND = '{"input_length": 1100, "hash_ids": [0, 1, 2]}', '{"input_length": 1536, "hash_ids": [0, 1, 3]}'

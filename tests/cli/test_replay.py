@@ -1,11 +1,13 @@
 import json
 import random
 
+import numpy as np
 import pytest
 
 from mooncake_conn import Pool
-from mooncake_conn.cli.inputs import chain_hashes
+from mooncake_conn.cli.output import CommandError
 from mooncake_conn.cli.simulation import FACTS
+from mooncake_conn.cli.traces import chain_hashes, read_trace
 from tests.cli.program import Program
 
 cli = Program()
@@ -26,7 +28,7 @@ def conversations():
     return requests
 
 
-def test_the_simulation_hits_exactly_as_a_real_pool_does(pool_dir):
+def test_the_simulation_hits_as_a_real_pool_does(pool_dir):
     requests, hits = conversations(), 0
     with Pool(capacity="512KiB", directory=pool_dir) as pool:
         blocks = pool.namespace(FACTS)
@@ -38,7 +40,8 @@ def test_the_simulation_hits_exactly_as_a_real_pool_does(pool_dir):
 
     report = cli.json("replay", "-", "--blocks", capacity, text=as_trace(requests))
     (point,) = report["capacities"]
-    assert point["hit_blocks"] == hits
+    # So small a pool has room for only a sample in its shadow caches.
+    assert point["hit_blocks"] == pytest.approx(hits, rel=0.02)
     assert point["lru_hit_rate"] < point["hit_rate"] < report["best_hit_rate"]
 
 
@@ -98,3 +101,57 @@ def test_lists_are_read_as_people_type_them_also_before_the_trace(tmp_path, opti
     trace.write_text(as_trace(conversations()))
     report = Program().json("replay", "--bytes-per-token", "128", "KiB", *options.split(), trace)
     assert [point["blocks"] for point in report["capacities"]] == [16, 32]
+
+
+PROMPTS = [list(range(40)), [*range(16), *range(100, 140)], list(range(50)), [7]]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\n".join(map(json.dumps, PROMPTS)),
+        json.dumps(PROMPTS, indent=1),
+        "\r\n".join(json.dumps({"prompt": "Hello", "prompt_token_ids": ids}) for ids in PROMPTS),
+        json.dumps([{"model": "a", "prompt": ids} for ids in PROMPTS]),
+        "\n".join([json.dumps(PROMPTS[0]), *(json.dumps({"count": 1, "tokens": ids}) for ids in PROMPTS[1:])]),
+    ],
+)
+def test_prompts_of_token_ids_are_cut_into_blocks_of_16(tmp_path, text):
+    (tmp_path / "trace").write_text(text)
+    block_size, requests = read_trace(str(tmp_path / "trace"), None)
+    assert (block_size, list(map(len, requests))) == (16, [2, 3, 3, 0])
+    assert len(set(np.concatenate(requests).tolist())) == 5
+
+
+def test_the_output_of_hash_replays_like_its_prompts(pool_dir):
+    prompts = "\n".join(map(json.dumps, PROMPTS))
+    hashes = cli("hash", "--json", "--block-size", 8, "--directory", pool_dir, text=prompts)
+    report = cli.json("replay", "-", "--blocks", 5, 100, text=hashes)
+    assert report == cli.json("replay", "-", "--blocks", 5, 100, "--block-size", 8, text=prompts)
+    assert (report["blocks"], report["capacities"][1]["hit_blocks"]) == (18, 7)
+
+
+def test_another_salt_or_model_has_other_blocks(tmp_path):
+    requests = [{"prompt": PROMPTS[0]} | other for other in ({}, {"cache_salt": "a"}, {"model": "a"}, {})]
+    (tmp_path / "trace").write_text(json.dumps(requests))
+    assert len(set(np.concatenate(read_trace(str(tmp_path / "trace"), None).requests).tolist())) == 6
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"prompt": "Hello"}', "line 1: .*has text.*curl -s localhost:8000/tokenize"),
+        ('[1]\n{"messages": [{"role": "user", "content": "Hello"}]}', "line 2: .*has text.*/tokenize"),
+        ('["Hello", "Goodbye"]', "has text.*/tokenize"),
+        ("\nWhat is a cache?", "line 2: this is not JSON.*/tokenize"),
+        ('[1, 2]\n{"hash_ids": [1]}', "line 2: token ids and hash ids are mixed"),
+        ("[[1, 2], [3, 4]", "never closed"),
+        ("[1, -2]", "-2 is not a token id"),
+        ('{"algorithm": "sha256", "block_size": 16, "prompts": [{}]}', "not the whole output"),
+        ('{"algorithm": "xxhash", "reproducible": false, "block_size": 1, "prompts": []}' * 2, "random seed"),
+    ],
+)
+def test_what_has_no_token_ids_is_refused_with_the_way_to_get_them(tmp_path, text, cause):
+    (tmp_path / "trace").write_text(text)
+    with pytest.raises(CommandError, match=cause):
+        read_trace(str(tmp_path / "trace"), None)

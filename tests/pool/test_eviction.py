@@ -1,9 +1,10 @@
 import contextlib
+import fcntl
 import random
 
 import pytest
 
-from mooncake_conn.pool import doubling, lease, transfer
+from mooncake_conn.pool import doubling, lease, transfer, victims
 from mooncake_conn.pool.eviction import Priorities
 from mooncake_conn.pool.table import Field
 from tests.tiers.hosts import NAMESPACE, BarePool
@@ -148,3 +149,65 @@ def test_a_writer_that_lost_the_race_for_a_block_uses_that_slot_for_its_next(mon
                 loser.commit()
         assert outcome.num_blocks == 9
         assert len(pool.held(hashes)) == 9
+
+
+def serve(pool, chains):
+    """Return each request's hit."""
+    hits = []
+    for hashes in chains:
+        hits.append(pool.namespace(FACTS).match(hashes))
+        put(pool, hashes)
+    return hits
+
+
+def test_blocks_that_were_popular_make_way_when_the_workload_changes(open_pool):
+    pool = open_pool(room_for(20))
+    assert hits_of_returning_conversations(pool) > 0.8 * 40 * 6 * 2
+    # Each of these comes back once, after six others. Their blocks fit only if those with a bonus go.
+    pairs = [chain(f"pair {number // 14} {number % 7}", 2) for number in range(14 * 4)]
+    hits = serve(pool, pairs)
+    assert hits[14:] == ([0] * 7 + [2] * 7) * 3
+
+
+def test_a_stamp_that_is_lowered_from_outside_goes_first(open_pool):
+    pool, old, dead = open_pool(room_for(20)), chain("old", 10), chain("dead", 10)
+    put(pool, old)
+    put(pool, dead)
+    rows = support.slots_of(pool).table.rows
+    rows.stamp[rows.tick == rows.tick.max()] = 1
+    put(pool, chain("new", 10))
+    assert (get(pool, old), sum(present(pool, dead))) == (10, 0)
+
+
+@pytest.mark.parametrize("harm", ["deleted", "emptied", "overwritten", "locked"])
+def test_losing_the_shadow_caches_does_no_harm(open_pool, pool_dir, caplog, harm):
+    pool = open_pool(room_for(20))
+    serve(pool, [chain(number, 4) for number in range(8)])
+    (path,) = pool_dir.glob("*.shadows")
+    with open(path, "r+b", buffering=0) as file:
+        {
+            "deleted": path.unlink,
+            "emptied": file.truncate,
+            "overwritten": lambda: support.overwrite(path, 50, b"\xff" * 500),
+            "locked": lambda: fcntl.flock(file, fcntl.LOCK_EX),
+        }[harm]()
+        assert serve(pool, [chain(f"later {number % 4}", 4) for number in range(8)]) == [0] * 4 + [4] * 4
+    assert get(pool, chain("later 0", 4)) == 4
+    assert support.slots_of(pool).shadows.read().num_requests == 8
+    support.assert_sound(pool)
+    assert not caplog.messages
+
+
+def test_a_large_table_is_searched_in_windows_and_still_gives_up_its_oldest(open_pool, monkeypatch):
+    monkeypatch.setattr(victims, "WINDOW_ROWS", 64)
+    monkeypatch.setattr(victims, "SAMPLE_ROWS", 128)
+    pool, chains = open_pool(room_for(400, 1, 512)), [chain(number, 4) for number in range(100)]
+    for hashes in chains:
+        put(pool, hashes, 1)
+    random.Random(0).shuffle(chains)
+    for hashes in chains:
+        get(pool, hashes, 1)
+    assert put(pool, chain("new", 200), 1) == 200
+    assert [get(pool, hashes, 1) for hashes in chains[:40]] == [0] * 40
+    assert [get(pool, hashes, 1) for hashes in chains[60:]] == [4] * 40
+    support.assert_no_capacity_is_lost(pool, 1)

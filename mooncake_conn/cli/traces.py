@@ -1,0 +1,195 @@
+"""Reads a trace: requests with hash ids, conversations of them, prompts of token ids, or the output of `hash`."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import xxhash
+
+from ..errors import printable
+from ..pool.eviction import MAX_CHAIN_BLOCKS
+from ..pool.table import Keys, hash_keys
+from .inputs import (
+    REMARK,
+    TOKEN_FIELDS,
+    LineError,
+    holds_ids,
+    json_values,
+    naming_lines,
+    prompts_in,
+    read_text,
+    whole_number,
+)
+
+MAX_TRACE_BYTES = 256 << 20
+HASH_ID_TOKENS = 512  # The block size of Mooncake's traces, which do not state it.
+TOKEN_BLOCK_SIZE = 16  # vLLM's usual one.
+TEXT_FIELDS = ("prompt", "messages", "text", "input", "inputs", "content", "conversations", "body", "tokens")
+MAX_NESTING = 16
+# What the hash ids of kv-cache-tester hold for: one agent, one conversation, or all conversations.
+SCOPES = ("per_context", "local", "global")
+# A request's position at each level of subagents.
+RequestPath = tuple[int, ...]
+
+_HOW_TO_TOKENIZE = (
+    "An engine of your model turns text into token ids. If each line of log.jsonl is a request with a prompt or "
+    'messages, run: while read -r line; do printf %s "$line" | curl -s localhost:8000/tokenize '
+    "-H 'Content-Type: application/json' -d @-; echo; done < log.jsonl > tokens.jsonl"
+)
+
+
+class Trace(NamedTuple):
+    block_size: int
+    requests: list[Keys]  # The keys of each request's full blocks.
+
+
+class _Entry(NamedTuple):
+    """One JSON value of a trace."""
+
+    kind: str  # Blocks of different kinds never match.
+    block_size: int
+    chains: Iterable[list[str]]  # The ids of each request's full blocks.
+
+
+def read_trace(path: str, block_size: int | None) -> Trace:
+    """Read a trace. `block_size` is for one that does not give its own, and the default follows its kind."""
+    requests: list[Keys] = []
+    first = None
+    with naming_lines(path):
+        text = REMARK.sub("", read_text(path, MAX_TRACE_BYTES))
+        _require_json(text)
+        for number, (line, value) in enumerate(json_values(text, unpack=True)):
+            entry = _entry(value, block_size, str(number), line)
+            first = first or entry
+            if entry.kind != first.kind:
+                raise LineError(line, f"{first.kind} and {entry.kind} are mixed, and never match. Replay them apart.")
+            if entry.block_size != first.block_size:
+                small, large = sorted((first.block_size, entry.block_size))
+                raise LineError(line, f"blocks of {small} and {large} tokens are mixed. Replay them apart.")
+            for ids in entry.chains:
+                if len(ids) > MAX_CHAIN_BLOCKS:
+                    raise LineError(line, f"a request has {len(ids):,} blocks, and the limit is {MAX_CHAIN_BLOCKS:,}.")
+                requests.append(hash_keys(chain_hashes(ids)))
+        if first is None:
+            raise LineError(1, "there are no requests.")
+        if not any(map(len, requests)):
+            raise LineError(1, f"no request has a full block of {first.block_size} tokens.")
+        return Trace(first.block_size, requests)
+
+
+def chain_hashes(ids: Sequence[str]) -> list[bytes]:
+    """Hash each id together with all before it, as an engine does."""
+    hashes = []
+    parent = b""
+    for block_id in ids:
+        parent = xxhash.xxh3_128_digest(parent + block_id.encode(errors="surrogatepass"))
+        hashes.append(parent)
+    return hashes
+
+
+def _require_json(text: str) -> None:
+    bare = text.lstrip()
+    if bare and not bare.startswith(("[", "{")):
+        line = text.count("\n", 0, len(text) - len(bare)) + 1
+        cause = "this is not JSON. Put each prompt's token ids in [ ] on a line of its own, and # before a title."
+        raise LineError(line, f"{cause} {_HOW_TO_TOKENIZE}")
+
+
+def _entry(value: Any, block_size: int | None, name: str, line: int) -> _Entry:
+    fields = value if isinstance(value, dict) else {}
+    if _holds_requests(value):
+        size = whole_number(value.get("block_size", block_size or HASH_ID_TOKENS), line, "a block_size")
+        return _Entry("hash ids", size, _conversation(value, size, name, line))
+    if "hash_ids" not in fields:
+        if isinstance(fields.get("prompts"), list) and "algorithm" in fields:
+            return _hash_report(fields, name, line)
+        if holds_ids(value) or any(holds_ids(fields.get(field)) for field in TOKEN_FIELDS):
+            size = block_size or TOKEN_BLOCK_SIZE
+            return _Entry("token ids", size, [_token_blocks(ids, size, fields) for ids in prompts_in(value, line)])
+        if isinstance(value, list | str) or any(field in fields for field in TEXT_FIELDS):
+            raise LineError(line, f"expected a request with token ids, and this one has text. {_HOW_TO_TOKENIZE}")
+    size = block_size or HASH_ID_TOKENS
+    return _Entry("hash ids", size, [_full_blocks(value, size, line)])
+
+
+def _token_blocks(ids: list[int], block_size: int, request: dict[str, Any]) -> list[str]:
+    """Name each full block by its tokens. As in an engine, another model or salt makes other blocks."""
+    blocks = [str(ids[start : start + block_size]) for start in range(0, len(ids) - block_size + 1, block_size)]
+    if blocks:
+        blocks[0] += json.dumps([request.get("model"), request.get("cache_salt")])
+    return blocks
+
+
+def _hash_report(report: dict[str, Any], name: str, line: int) -> _Entry:
+    """Read the output of `hash --json`."""
+    size = whole_number(report.get("block_size"), line, "a block_size")
+    chains = [prompt.get("hashes") if isinstance(prompt, dict) else None for prompt in report["prompts"]]
+    if not size or not all(isinstance(chain, list) for chain in chains):
+        raise LineError(line, "this is not the whole output of `hash --json`. Save it again.")
+    kind = f"hashes of {printable(report['algorithm'], 40)}"
+    if report.get("reproducible") is False:
+        kind += f" with the random seed of run {int(name) + 1}"
+    return _Entry(kind, size, [[_hash_id(each, line) for each in chain or ()] for chain in chains])
+
+
+def _holds_requests(value: object) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("requests"), list) and "hash_ids" not in value
+
+
+def _conversation(conversation: dict[str, Any], block_size: int, name: str, line: int) -> Iterator[list[str]]:
+    """Yield the ids of each request in a trace of kv-cache-tester, marked with the scope that they hold in."""
+    scope = conversation.get("hash_id_scope") or "per_context"
+    if scope not in SCOPES:
+        raise LineError(
+            line,
+            f"{printable(repr(scope), 40)} is not a hash_id_scope. Use one of {', '.join(SCOPES)}.",
+        )
+    if not block_size:
+        raise LineError(line, "the block_size is 0. Give the tokens of one hash id.")
+    for path, request in _nested_requests(conversation, (), line):
+        try:
+            ids = _full_blocks(request, block_size, line, is_nested=True)
+        except LineError as error:  # A whole conversation is often on one line.
+            raise LineError(line, f"in request {'.'.join(map(str, path))}, {error.reason}") from None
+        owner = {"per_context": f"{name} {path[:-1]} ", "local": f"{name} ", "global": ""}[scope]
+        yield [owner + each for each in ids]
+
+
+def _nested_requests(agent: dict[str, Any], path: RequestPath, line: int) -> Iterator[tuple[RequestPath, Any]]:
+    """Yield each request with its position at each level.
+
+    Those of a subagent come where it was started.
+    """
+    if len(path) > MAX_NESTING:
+        raise LineError(line, f"subagents are nested more than {MAX_NESTING} deep.")
+    for position, entry in enumerate(agent["requests"], 1):
+        if _holds_requests(entry):
+            yield from _nested_requests(entry, (*path, position), line)
+        else:
+            yield (*path, position), entry
+
+
+def _hash_id(value: object, line: int) -> str:
+    if type(value) in (int, str):
+        return str(value)
+    return str(whole_number(value, line, "a hash id"))
+
+
+def _full_blocks(request: object, block_size: int, line: int, *, is_nested: bool = False) -> list[str]:
+    ids = request.get("hash_ids") if isinstance(request, dict) else None
+    if not isinstance(request, dict) or not isinstance(ids, list):
+        example = '{"input_length": 1100, "hash_ids": [0, 1, 2]}'
+        other = "" if is_nested else ' or {"prompt_token_ids": [791, 4062, 14198]}'
+        raise LineError(line, f"expected a request such as {example}{other}.")
+    names = [_hash_id(each, line) for each in ids]
+    field = "in" if is_nested and "in" in request else "input_length"
+    if request.get(field) is None:
+        return names
+    length = whole_number(request[field], line, f"a length for {field!r}")
+    num_full = length // block_size
+    num_started = (length + block_size - 1) // block_size
+    if not num_full <= len(ids) <= num_started:
+        cause = f"{len(ids)} hash_ids do not make a length of {length} in blocks of {block_size} tokens"
+        fix = "Correct the conversation's block_size." if is_nested else "Give the trace's --block-size."
+        raise LineError(line, f"{cause}. {fix}")
+    return names[:num_full]  # The pool stores no partial block.

@@ -1,0 +1,96 @@
+"""Eviction and sizing as an engine's requests drive them."""
+
+import random
+
+import numpy as np
+import pytest
+
+from mooncake_conn import block_hashes
+from mooncake_conn.cli.inspect import attached
+from mooncake_conn.cli.simulation import lru_hits, pool_hits
+from mooncake_conn.cli.sizing import read_sizing
+from mooncake_conn.pool.table import Field, hash_keys
+from mooncake_conn.settings import Settings
+from tests.plugins.rig import prompt
+from tests.plugins.support import BLOCK, counts, faults, hit, segments
+
+SLOT_BYTES = 8192
+
+
+def pool_of(num_blocks):
+    """Settings for a pool of about so many of the rig's blocks."""
+    return {"capacity": num_blocks * SLOT_BYTES * 17 // 16 + 24_000}
+
+
+def reused(engine, tokens, max_tokens=1):
+    result = engine.generate(tokens, max_tokens)
+    assert result.tokens == result.expected
+    return result.reused
+
+
+def keys_of(prompts):
+    return [hash_keys(block_hashes(tokens, BLOCK)) for tokens in prompts]
+
+
+def test_generated_blocks_advance_no_clock_and_restamp_nothing(make_engine, pool_name):
+    engine = make_engine(tp=2)
+    result = engine.generate(prompt(70), 100)
+    with attached(Settings(pool=pool_name)) as (_, slots):
+        rows = slots.table.rows
+        assert slots.table.header[Field.CLOCK] == 1
+        assert rows.tick[rows.blocks()].tolist() == [1] * 2 * 10
+    assert hit(engine, prompt(70) + result.tokens) == 160
+
+
+def test_a_running_request_keeps_its_head_while_others_turn_the_pool_over(make_engine):
+    engine, other = make_engine(pool_of(48)), make_engine(pool_of(48))
+    result = engine.add(prompt(130), 12 * BLOCK)
+    for number in range(1, 25):
+        assert reused(other, prompt(70, number)) == 0
+        for _ in range(BLOCK // 2):
+            engine.step()
+    engine.run()
+    assert result.tokens == result.expected
+    assert hit(other, prompt(130) + result.tokens) == 20 * BLOCK
+    assert not faults(engine)
+
+
+def test_after_long_answers_new_documents_hit_as_under_lru(make_engine, pool_name):
+    engine, generator = make_engine(pool_of(84), prefix_caching=False), random.Random(0)
+    for _ in range(15):
+        for _ in range(8):
+            engine.add(prompt(4 * BLOCK + 1, generator.randrange(30)), 3 * BLOCK)
+        engine.run()
+    prompts = [prompt(4 * BLOCK + 1, 100 + generator.randrange(25)) for _ in range(150)]
+    num_hits = sum(reused(engine, tokens) for tokens in prompts) // BLOCK
+    assert num_hits >= 0.98 * lru_hits(keys_of(prompts), len(segments(pool_name)))
+
+
+def questions(count):
+    """Questions on documents of unequal popularity."""
+    generator = np.random.default_rng(0)
+    weights = 1 / np.arange(1, 121) ** 0.7
+    documents = generator.choice(120, count, p=weights / weights.sum()).tolist()
+    return [prompt(BLOCK * (2 + each % 5), each) + prompt(20, 1000 + number) for number, each in enumerate(documents)]
+
+
+def hit_rate(engine, prompts):
+    num_hit_tokens = sum(reused(engine, tokens) for tokens in prompts)
+    assert counts(engine)["hit_tokens"] == num_hit_tokens
+    return num_hit_tokens / sum(map(len, prompts))
+
+
+def test_sizing_and_replay_agree_with_engines_that_really_have_those_capacities(make_engine, pool_name, pool_dir):
+    prompts, settings = questions(300), Settings(pool=pool_name)
+    really = {1: hit_rate(make_engine(pool_of(100), prefix_caching=False), prompts)}
+    replayed = pool_hits(keys_of(prompts), len(segments(pool_name))) * BLOCK / sum(map(len, prompts))
+    assert replayed == pytest.approx(really[1], abs=0.01)
+
+    with attached(settings) as (_, slots):
+        sizing = {point["capacity_ratio"]: point["hit_rate"] for point in read_sizing(slots, settings)["sizing"]}
+        capacity = slots.table.capacity
+    for ratio in (0.25, 0.5, 2, 4):
+        other_pool = {"directory": str(pool_dir / str(ratio)), "capacity": int(capacity * ratio)}
+        really[ratio] = hit_rate(make_engine(other_pool, prefix_caching=False), prompts)
+    assert sizing == pytest.approx(really, abs=0.05)
+    assert really[4] > really[0.25] + 0.3
