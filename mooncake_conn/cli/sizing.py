@@ -27,10 +27,10 @@ def read_sizing(slots: Slots, settings: Settings) -> dict[str, Any]:
     elif caches is None:
         advice = "The pool's shadow caches cannot be read now, so there is no sizing."
     elif caches.num_requests < MIN_REQUESTS:
-        advice = "The pool has seen too little traffic for sizing. Look again after a few hundred requests."
+        advice = "The pool has seen too little traffic for sizing, which needs about 100 requests."
     elif not caches.has_filled:
         rates = caches.hit_rates()
-        advice = "Keep this capacity for now: the pool has not filled, so more memory would not have helped."
+        advice = "Keep this capacity: the pool has not filled yet, so more would not have helped."
     else:
         rates = caches.hit_rates()
         advice = _recommend(caches.hit_rates(), capacity, settings)
@@ -53,7 +53,7 @@ def draw_sizing(pool: dict[str, Any]) -> Iterator[RenderableType]:
 def _recommend(rates: list[float], capacity: int, settings: Settings) -> str:
     """Name the least capacity that hits about as often as the largest."""
     if max(rates) < LEAST_GAIN:
-        return "Hardly any prompt has come back within four times this capacity, so resizing would gain nothing."
+        return "Hardly any prompt would hit even with four times the memory, so do not add any."
     best = next(index for index, rate in enumerate(rates) if rate > max(rates) - LEAST_GAIN)
     if best == OWN_SIZE or (best > OWN_SIZE and rates[best] < rates[OWN_SIZE] + LEAST_GAIN):
         return "Keep this capacity: more memory would gain little."

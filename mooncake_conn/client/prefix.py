@@ -91,13 +91,15 @@ class Prefix:
         return first_gap
 
     def _refresh(self, table: Table, layouts: Sequence[Layout], positions: slice) -> Integers:
-        """Stamp the blocks in every layout, and return the slots of the engine's own."""
+        """Stamp the blocks where a load would find them, and return the slots of the engine's own layout."""
         own_layout, *other_layouts = layouts
         own_slots = self._chain.refresh_parts(table, own_layout, positions)
-        for first, *others in other_layouts:
+        if other_layouts and own_slots.min() < 0:
             # Without its first part, no block is whole in another engine's layout.
-            if self._chain.refresh(table, first, positions).max() >= 0 and others:
-                self._chain.refresh_parts(table, others, positions)
+            first_slots = self._chain.refresh_parts(table, [layout[0] for layout in other_layouts], positions)
+            for layout, slots in zip(other_layouts, first_slots.reshape(len(other_layouts), -1), strict=True):
+                if len(layout) > 1 and slots.max() >= 0:
+                    self._chain.refresh_parts(table, layout[1:], positions)
         return own_slots
 
     def _let_go(self, table: Table, end: int, prompt_end: int) -> None:

@@ -147,20 +147,11 @@ def _count(table: Table, keys: Keys, tick: int, *, is_request: bool) -> Integers
     """
     rows = table.rows
     buckets = rows.buckets(keys)
-    entries = rows.history[buckets]
     tags = keys >> _TAG_SHIFT
-    ages = (tick - (entries & _CLOCK_MASK).astype(np.int64)) & _CLOCK_MASK
-    matches = (entries >> _TAG_SHIFT) == tags[:, None]
-
-    # Choose the key's own entry, or else the oldest in its bucket. The jitter breaks ties,
-    # so that new keys in one bucket do not all choose the same empty entry.
-    num_ways = entries.shape[1]
-    jitter = (tags.astype(np.int64)[:, None] + np.arange(num_ways)) % num_ways
-    ways = np.where(matches, 1 << 40, ages * 8 + jitter).argmax(axis=1)
-    chosen = (np.arange(len(keys)), ways)
-
-    known = matches[chosen]
-    stored_counts = (entries[chosen] >> _COUNT_SHIFT) & _COUNT_MASK
+    ways = _choose_ways(rows.history[buckets], tags, tick)
+    entries = rows.history[buckets, ways]
+    known = (entries >> _TAG_SHIFT) == tags
+    stored_counts = (entries >> _COUNT_SHIFT) & _COUNT_MASK
     seen = np.where(known, stored_counts.astype(np.int64), 0)
     counts: Integers = np.clip(seen + is_request, 1, MAX_COUNT)
     if is_request:
@@ -171,8 +162,22 @@ def _count(table: Table, keys: Keys, tick: int, *, is_request: bool) -> Integers
         last = int(np.flatnonzero(known)[-1])
         # Only a conversation's next turn tells the gap. A shared system prompt comes back much sooner.
         if last >= 1 and 2 * (last + 1) >= len(keys):
-            _sample_gap(table, int(ages[last, ways[last]]))
+            _sample_gap(table, (tick - entries.item(last)) & _CLOCK_MASK)
     return counts
+
+
+def _choose_ways(buckets: Keys, tags: Keys, tick: int) -> Integers:
+    """Return each key's own entry in its bucket of the history, or else the oldest."""
+    num_ways = buckets.shape[1]
+    ways = np.full(len(tags), -1)
+    matches = np.flatnonzero((buckets >> _TAG_SHIFT) == tags[:, None])
+    ways[matches // num_ways] = matches % num_ways
+    new = np.flatnonzero(ways < 0)
+    ages = (tick - buckets[new].view(np.int64)) & _CLOCK_MASK
+    # The jitter breaks ties, so that new keys in one bucket do not all choose the same empty entry.
+    jitter = (tags[new].view(np.int64)[:, None] + np.arange(num_ways)) & (num_ways - 1)
+    ways[new] = (ages * num_ways + jitter).argmax(axis=1)
+    return ways
 
 
 def _tally(table: Table, counts: Integers) -> None:

@@ -5,7 +5,6 @@ if the blocks that rank above it fit, and one list of entries answers for all te
 """
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +25,7 @@ ENTRY = np.dtype(
         ("size", "<f4"),  # The bytes of all its parts.
     ]
 )
+USE = np.dtype([("entry", ENTRY), ("tokens", "<f4")])  # The tokens that it asked the pool for, or zero.
 TALLIES = np.dtype(
     [
         ("threshold", "<u8"),  # The sample is the keys below this.
@@ -42,16 +42,11 @@ Entries = NDArray[np.void]
 Floats = NDArray[np.float64]
 
 
-class Sample(NamedTuple):
-    uses: Entries
-    tokens: Floats  # What each use asked the pool for, or zero.
-
-
 @dataclass
 class Batch:
     """What one process has seen since it last updated the caches."""
 
-    samples: list[Sample] = field(default_factory=list)
+    uses: bytearray = field(default_factory=bytearray)  # Of the sampled blocks.
     num_requests: int = 0
     asked_tokens: int = 0
     block_tokens: int = 0
@@ -99,19 +94,17 @@ class ShadowCaches:
         self.tallies["requests"] += batch.num_requests
         self.tallies["asked_tokens"] += batch.asked_tokens
         self.tallies["block_tokens"] += batch.block_tokens
-        samples = batch.samples.copy()  # Another thread may still add one.
-        if not samples:
+        if not batch.uses:
             return
-        uses = np.frombuffer(b"".join(each.uses.tobytes() for each in samples), ENTRY)
-        order = np.argsort(uses["key"], kind="stable")
-        order = order[uses["key"][order] < self.tallies["threshold"]]
-        uses = uses.take(order)
+        uses = np.frombuffer(bytes(batch.uses), USE)
+        keys = uses["entry"]["key"]
+        order = np.argsort(keys, kind="stable")
+        uses = uses.take(order[keys[order] < self.tallies["threshold"]])
         sample_bytes = room_bytes * self.threshold / ALL_KEYS
         depths = self._depths() / sample_bytes
-        tokens = np.concatenate([each.tokens for each in samples])[order]
-        self._count(uses, tokens, depths, sample_bytes)
+        self._count(uses["entry"], uses["tokens"].astype(np.float64), depths, sample_bytes)
         kept = self.entries.take(np.flatnonzero(depths.min(axis=0)[:-1] <= CAPACITY_RATIOS[-1]))
-        self.entries = _merged(kept, uses)
+        self.entries = _merged(kept, uses["entry"])
         if len(self.entries) > max_entries:
             self.tallies["threshold"] = self.entries["key"][max_entries]
             self.entries = self.entries[:max_entries]
@@ -166,5 +159,7 @@ def _merged(entries: Entries, uses: Entries) -> Entries:
     repeats = np.flatnonzero(~is_first)
     owners = repeats - np.arange(1, len(repeats) + 1)
     for column in ("recency", "stamp", "size"):
-        np.maximum.at(merged[column], owners, both[column][repeats])
+        values = merged[column].copy()  # `at` is slow on a field that is not aligned.
+        np.maximum.at(values, owners, both[column][repeats])
+        merged[column] = values
     return merged

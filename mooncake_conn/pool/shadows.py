@@ -15,7 +15,7 @@ import xxhash
 
 from .directory import SHADOWS_NAME, Directory, File
 from .eviction import Chain
-from .shadow_caches import ALL_KEYS, ENTRY, STEP, TALLIES, Batch, Sample, ShadowCaches
+from .shadow_caches import ALL_KEYS, ENTRY, STEP, TALLIES, USE, Batch, ShadowCaches
 from .table import LOCK_TIMEOUT_SECONDS, MAX_SHADOWS_BYTES, Field, Table
 
 MAGIC = b"MCKVSHD1"
@@ -106,13 +106,15 @@ class Shadows:
         if not len(chosen):
             return
         positions = chosen + span.start
-        uses = np.empty(len(chosen), ENTRY)
-        uses["key"] = keys[chosen]
-        uses["recency"] = chain.recencies(positions)
-        uses["stamp"] = chain.stamps(positions)
-        uses["size"] = size
-        tokens = (positions >= demand.start) * float(demand.block_tokens) if demand else np.zeros(len(chosen))
-        batch.samples.append(Sample(uses, tokens))
+        uses = np.zeros(len(chosen), USE)
+        entries = uses["entry"]
+        entries["key"] = keys[chosen]
+        entries["recency"] = chain.recencies(positions)
+        entries["stamp"] = chain.stamps(positions)
+        entries["size"] = size
+        if demand:
+            uses["tokens"] = (positions >= demand.start) * demand.block_tokens
+        batch.uses += uses.tobytes()
 
     def _update(self, batch: Batch) -> None:
         table = self._table

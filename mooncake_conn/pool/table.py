@@ -6,6 +6,7 @@ under the pool-wide lock.
 """
 
 import contextlib
+import functools
 import os
 import struct
 import time
@@ -30,6 +31,7 @@ MAGIC = b"MCKVPOOL"
 HEADER_BYTES = 4096
 NUM_WAYS = 8  # The entries in a bucket.
 MANY_KEYS = 512
+HINT_BITS = 20
 MIN_SLOTS = 64
 MAX_SLOTS = 1 << 22
 MAX_TICK = 1 << 41
@@ -127,17 +129,18 @@ class Rows:
         """Return the slot that each key is published in, or -1."""
         if len(keys) < MANY_KEYS:
             return self._find_in_buckets(keys)
-        # Each entry that is tried costs a miss of the processor's cache, and most keys have an early one.
-        found = np.full(len(keys), -1)
-        left = np.arange(len(keys))
-        for way in range(2):
-            left_keys = keys[left]
-            slots = (self.index[:, way][self.buckets(left_keys)].astype(np.int64) - 1) & (self.count - 1)
-            is_found = self.key[slots] == left_keys
-            found[left] = slots
-            left = left[np.flatnonzero(~is_found)]
-        found[left] = self._find_in_buckets(keys[left])
+        # A bucket costs nine misses of the processor's cache, and a long chain is looked up again and again.
+        places = (keys >> (64 - HINT_BITS)).view(np.int64)
+        found = self._hints[places].astype(np.int64)
+        (unknown,) = (self.key[found] != keys).nonzero()
+        found[unknown] = self._find_in_buckets(keys[unknown])
+        self._hints[places[unknown]] = np.maximum(found[unknown], 0)
         return found
+
+    @functools.cached_property
+    def _hints(self) -> NDArray[np.uint32]:
+        """Where this process last found some keys."""
+        return np.zeros(1 << HINT_BITS, np.uint32)
 
     def _find_in_buckets(self, keys: Keys) -> Integers:
         buckets = self.buckets(keys)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from mooncake_conn.client import CacheClient, ModelCache, Outcome, Prefetch, Prefix, SavePlan
+from mooncake_conn.client import CacheClient, Demand, ModelCache, Outcome, Prefetch, Prefix, SavePlan
 from mooncake_conn.errors import MissReason
 
 from ..common.jobs import Job
@@ -64,7 +64,8 @@ class Planner:
         start = lookup.start
         self._client.stats.count_asked((lookup.limit - start) * self._page_size)
         end = cache.match(lookup.prefix, start, lookup.limit)
-        cache.touch(lookup.prefix, max(start, end), lookup.limit)
+        demand = Demand(start, (lookup.limit - start) * self._page_size, self._page_size)
+        cache.touch(lookup.prefix, max(start, end), lookup.limit, demand)
         if end <= start:
             return None
         needed = {each.id: range(max(start, each.group.needed(end).start), end) for each in cache.groups}
