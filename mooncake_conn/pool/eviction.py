@@ -147,7 +147,7 @@ def _count(table: Table, keys: Keys, tick: int, *, is_request: bool) -> Integers
     """
     rows = table.rows
     buckets = rows.buckets(keys)
-    tags = keys >> _TAG_SHIFT
+    tags = keys >> np.uint64(_TAG_SHIFT)
     ways = _choose_ways(rows.history[buckets], tags, tick)
     entries = rows.history[buckets, ways]
     known = (entries >> _TAG_SHIFT) == tags

@@ -1,6 +1,7 @@
 """What hits between two engines on the real scheduler. The rig checks every byte that a forward pass reads."""
 
 import gc
+import sys
 import tracemalloc
 
 import pytest
@@ -164,6 +165,7 @@ def test_a_long_running_engine_keeps_no_more_memory_at_ten_times_the_load(make_e
             assert [hit(engine, prompt(70, seed)) for _ in range(2)] == [0, 64]
             engine.connector_stats.clear()
         gc.collect()
+        sys._clear_type_cache()  # It keeps up to 4,096 attribute names alive.
         ours = [
             tracemalloc.Filter(True, pattern)
             for pattern in ("*/*plugins/vllm/*", "*/*plugins/common/*", "*/mooncake_conn/*")
