@@ -14,6 +14,7 @@ import posix_ipc
 
 from ..errors import PoolError
 from ..settings import POOL_NAME, Settings
+from . import kernel
 
 SHM_PATH = "/dev/shm"
 TABLE_NAME = "table"
@@ -194,11 +195,25 @@ class Directory:
         except FileNotFoundError:
             return None
 
+    def has_pages(self, name: str, inode: int, num_bytes: int) -> bool:
+        """Return whether a name leads to this inode, with pages for so many bytes. The kernel keeps the GIL for it."""
+        if kernel.is_native:
+            extent = kernel.native.extent_of(self.for_kernel, name)
+        else:
+            status = self.status(name)
+            extent = None if status is None else (status.st_ino, min(status.st_size, status.st_blocks * 512))
+        if extent is None:
+            return False
+        found_inode, allocated_bytes = extent
+        return found_inode == inode and allocated_bytes >= num_bytes
+
     def is_trusted(self, name: str) -> bool:
         status = self.status(name)
         return status is not None and self.trusts(status)
 
     def exists(self, name: str) -> bool:
+        if kernel.is_native:
+            return kernel.native.extent_of(self.for_kernel, name) is not None  # This keeps the GIL.
         return os.access(self._root + name, os.F_OK)
 
     def count_existing(self, prefix: str, endings: Iterable[str]) -> int:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from . import kernel
 from .table import MIN_SLOTS, Field, Integers, Keys, Table, hash_keys, namespace_key
 
 POSITION_BITS = 20
@@ -101,7 +102,7 @@ class Chain:
         """Refresh the blocks in each namespace, and return the slots of one namespace after another."""
         rows = table.rows
         slots = rows.find(self._part_keys(namespaces, positions))
-        stamps = np.tile(self.stamps(np.arange(*positions.indices(len(self.keys)))), len(namespaces))
+        stamps = np.concatenate([self.stamps(_as_array(range(len(self.keys))[positions]))] * len(namespaces))
         present = slots >= 0
         found = slots[present]
         rows.stamp[found] = np.maximum(rows.stamp[found], stamps[present])
@@ -119,7 +120,8 @@ class Chain:
         rows.stamp[slots] -= 1 << POSITION_BITS
 
     def stamps(self, positions: Integers) -> Integers:
-        return self.recencies(positions) + (self._bonuses.take(positions, mode="clip") << POSITION_BITS)
+        bonuses: Integers = self._bonuses[np.minimum(positions, len(self._bonuses) - 1)]
+        return self.recencies(positions) + (bonuses << POSITION_BITS)
 
     def recencies(self, positions: Integers) -> Integers:
         """Return the stamps of plain LRU. Subtracting the position evicts a chain's tail before its head."""
@@ -140,12 +142,20 @@ def without_bonus(stamps: Integers, ticks: Integers) -> Integers:
     return np.minimum(stamps, (ticks << POSITION_BITS) - positions)
 
 
+def _as_array(numbers: range) -> Integers:
+    # Other numpy functions keep the GIL for up to 500 numbers, but `arange` always gives it up.
+    return np.array(numbers, np.int64) if len(numbers) <= 500 else np.arange(numbers.start, numbers.stop, numbers.step)
+
+
 def _count(table: Table, keys: Keys, tick: int, *, is_request: bool) -> Integers:
     """Return how many requests have had each block, this one included.
 
     The history outlives eviction.
     """
     rows = table.rows
+    if kernel.is_native and not is_request:
+        stored = np.frombuffer(kernel.native.request_counts(rows.memory, keys.tobytes()), np.int64)
+        return np.asarray(np.minimum(np.maximum(stored, 1), MAX_COUNT))
     buckets = rows.buckets(keys)
     tags = keys >> np.uint64(_TAG_SHIFT)
     ways = _choose_ways(rows.history[buckets], tags, tick)

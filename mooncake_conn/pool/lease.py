@@ -231,11 +231,14 @@ class WriteLease(_Lease):
     Fill them with `copy_from` or through `payloads`, then `commit`. Without that nothing is published.
     """
 
-    def __init__(self, slots: Slots, batch: BlockBatch, priorities: Priorities) -> None:
+    def __init__(self, slots: Slots, batch: BlockBatch, priorities: Priorities, num_later: int = 0) -> None:
+        """`num_later` blocks follow in later leases, so one search for victims can serve them too."""
         super().__init__(slots, batch)
+        self._num_later = num_later
         self._priorities = priorities
         self._keys = hash_keys(batch.hashes) ^ namespace_key(batch.namespace)
-        self._names = [block_name(batch.namespace, block_hash) for block_hash in batch.hashes]
+        prefix = block_name(batch.namespace, b"")
+        self._names = [prefix + block_hash.hex() for block_hash in batch.hashes]
         self._claims: dict[int, Claim] = {}  # By the block's index in the batch.
         self._num_with_room = len(batch)
         self._unsealed: dict[int, Bytes] = {}  # The segments whose payloads the caller fills.
@@ -285,10 +288,11 @@ class WriteLease(_Lease):
         missing = self._missing_blocks()
         slot_sizes = {size: segment.slot_bytes(size) for size in set(self.batch.sizes)}
         sizes = [slot_sizes[self.batch.sizes[index]] for index in missing]
-        claims = slots.claim(sizes, self._priorities.tick, self._held, slots.block_budget())
+        claims = slots.claim(sizes, self._priorities.tick, self._held, slots.block_budget(), self._num_later)
         self._claims = dict(zip(missing, claims, strict=False))
-        hashes = [self.batch.hashes[index] for index in self._claims]
-        slots.table.rows.label_blocks([claim.slot for claim in claims], self.batch.namespace, hashes)
+        rows = slots.table.rows
+        for index, claim in self._claims.items():
+            rows.label(claim.slot, self.batch.namespace, self.batch.hashes[index], is_record=False)
         if len(claims) < len(missing):
             self._num_with_room = missing[len(claims)]
 

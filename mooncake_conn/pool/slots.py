@@ -69,9 +69,10 @@ class Slots:
         self.shadows = Shadows(directory, table, _room_for_blocks)
         self._victims = Victims(table, self.shadows)
         self._wait_for_lock_after = 0.0
+        self._name_prefix = slot_name(table.generation, 0).removesuffix("0")
 
     def name_of(self, slot: int) -> str:
-        return slot_name(self.table.generation, slot)
+        return f"{self._name_prefix}{slot:x}"
 
     def block_budget(self) -> int:
         """Return the bytes that blocks may fill.
@@ -84,10 +85,12 @@ class Slots:
         """Return whether slots of this total size would fit beside the table in an empty pool."""
         return self.table.bookkeeping_bytes + num_bytes <= self.block_budget()
 
-    def claim(self, sizes: Sequence[int], tick: int, files: contextlib.ExitStack, budget: int) -> list[Claim]:
+    def claim(
+        self, sizes: Sequence[int], tick: int, files: contextlib.ExitStack, budget: int, num_later: int = 0
+    ) -> list[Claim]:
         """Get slots for as many of the leading sizes as possible, by growth or else by eviction."""
         claims: list[Claim] = []
-        victims = self._victims.candidates(tick)
+        victims = self._victims.candidates(tick, len(sizes) + num_later)
         others: deque[Candidate] = deque()  # The victims that `_recycle` has left, to be evicted one by one.
         while len(claims) < len(sizes):
             claims += self._grow(sizes[len(claims) :], files, budget)
@@ -169,8 +172,7 @@ class Slots:
         chosen = np.array(slots, np.intp)
         rows.stamp[chosen] = stamps[:count]
         rows.tick[chosen] = tick
-        for slot, key in zip(slots, keys.tolist(), strict=False):
-            rows.publish(slot, key)
+        rows.publish_all(slots, keys[:count])
         return count
 
     def publish(self, claim: Claim, name: str, key: Keys, stamp: int, tick: int) -> bool:
@@ -224,7 +226,7 @@ class Slots:
     def sweep(self) -> None:
         """Delete what the budget does not count: the slots of other tables, and names that lead to no slot."""
         inodes = self.directory.inodes()
-        own_prefix = self.name_of(0).removesuffix("0")
+        own_prefix = self._name_prefix
         counted = {inode for name, inode in inodes.items() if name == TABLE_NAME or name.startswith(own_prefix)}
         suspects = [name for name, inode in inodes.items() if inode not in counted]
         # Slots go first: deleting one leaves its block's name with a single link.
@@ -293,9 +295,8 @@ class Slots:
 
         # Only now that they are locked do the rows hold still.
         slots, stamps = np.array(chosen, np.int64).T
-        seen = rows.all[slots]
-        is_plain = (seen["stamp"] == stamps) & (seen["tick"] < tick) & (seen["size"] == size)
-        is_plain &= (seen["is_record"] == 0) & (seen["hash_bytes"] != 0)
+        is_plain = (rows.stamp[slots] == stamps) & (rows.tick[slots] < tick) & (rows.size[slots] == size)
+        is_plain &= (rows.is_record[slots] == 0) & (rows.hash_bytes[slots] != 0)
         claims = []
         refused = []
         for candidate, file, is_usable in zip(chosen, locked, is_plain.tolist(), strict=True):

@@ -12,7 +12,6 @@ import struct
 import time
 from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
-from typing import cast
 
 import numpy as np
 import xxhash
@@ -20,9 +19,10 @@ from numpy.typing import NDArray
 
 from ..errors import PoolError
 from ..settings import MAX_CAPACITY_BYTES, MIN_CAPACITY_BYTES
+from . import kernel
 from .directory import TABLE_NAME, Directory, File
 from .mapping import Bytes, map_file
-from .segment import FORMAT_VERSION, MAX_BLOCK_BYTES, MAX_HASH_BYTES, slot_bytes
+from .segment import FORMAT_VERSION, MAX_BLOCK_BYTES, slot_bytes
 
 Keys = NDArray[np.uint64]
 Integers = NDArray[np.int64]
@@ -56,6 +56,8 @@ ROW = np.dtype(
         ("history", "<u8", 8),
     ]
 )
+_LABEL = struct.Struct("<qII16s32s")  # A row's fields from `written` to `hash`.
+_LABEL_OFFSET = 32
 
 
 class Field(IntEnum):
@@ -107,6 +109,7 @@ class Rows:
     def __init__(self, memory: Bytes) -> None:
         rows = memory[HEADER_BYTES:].view(ROW)
         self.all = rows
+        self.memory = memory[HEADER_BYTES:].data
         self.count = len(rows)
         self.key: Keys = rows["key"]
         self.stamp: Integers = rows["stamp"]
@@ -143,6 +146,8 @@ class Rows:
         return np.zeros(1 << HINT_BITS, np.uint32)
 
     def _find_in_buckets(self, keys: Keys) -> Integers:
+        if kernel.is_native:
+            return np.frombuffer(kernel.native.find_slots(self.memory, keys.tobytes()), np.int64)
         buckets = self.buckets(keys)
         entries = self.index[buckets]
         found = self._find_among(entries, keys)
@@ -155,6 +160,13 @@ class Rows:
     def publish(self, slot: int, key: int) -> None:
         self.add_to_index(slot, key)
         self.key[slot] = key
+
+    def publish_all(self, slots: list[int], keys: Keys) -> None:
+        if kernel.is_native:
+            kernel.native.publish_slots(self.memory, slots, keys.tobytes())
+            return
+        for slot, key in zip(slots, keys.tolist(), strict=True):
+            self.publish(slot, key)
 
     def add_to_index(self, slot: int, key: int) -> None:
         """Give a slot an entry in its key's bucket or, if that is full, in the other bucket of their pair.
@@ -187,26 +199,13 @@ class Rows:
         self.tick[slot] = 0
 
     def label(self, slot: int, namespace: bytes, block_hash: bytes, *, is_record: bool) -> None:
-        self.namespace[slot] = namespace
-        self.hash[slot] = block_hash.ljust(MAX_HASH_BYTES, b"\0")
-        self.hash_bytes[slot] = len(block_hash)
-        self.is_record[slot] = is_record
-        self.written[slot] = int(time.time())
-
-    def label_blocks(self, slots: Sequence[int], namespace: bytes, hashes: Sequence[bytes]) -> None:
-        chosen = np.array(slots, np.intp)
-        padded = b"".join([block_hash.ljust(MAX_HASH_BYTES, b"\0") for block_hash in hashes])
-        self.namespace[chosen] = np.void(namespace)
-        self.hash[chosen] = np.frombuffer(padded, self.hash.dtype)
-        self.hash_bytes[chosen] = list(map(len, hashes))
-        self.is_record[chosen] = False
-        self.written[chosen] = int(time.time())
+        offset = slot * ROW.itemsize + _LABEL_OFFSET
+        _LABEL.pack_into(self.memory, offset, int(time.time()), is_record, len(block_hash), namespace, block_hash)
 
     def label_of(self, slot: int) -> tuple[bytes, bytes]:
         """Return the namespace and the hash that were last written to a slot."""
-        namespace = self.namespace.item(slot)
-        block_hash = self.hash.item(slot)[: self.hash_bytes.item(slot)]
-        return cast("tuple[bytes, bytes]", (namespace, block_hash))
+        _, _, hash_bytes, namespace, block_hash = _LABEL.unpack_from(self.memory, slot * ROW.itemsize + _LABEL_OFFSET)
+        return namespace, block_hash[:hash_bytes]
 
     def blocks(self) -> NDArray[np.bool_]:
         """Return which rows hold a published block."""
@@ -318,11 +317,8 @@ class Table:
 
         Ask before touching the mapping.
         """
-        status = self._directory.status(TABLE_NAME)
         return (
-            status is not None
-            and status.st_ino == self._inode
-            and min(status.st_size, status.st_blocks * 512) >= table_bytes(self._rows.count)
+            self._directory.has_pages(TABLE_NAME, self._inode, table_bytes(self._rows.count))
             and self._start[: _PREAMBLE.size] == self._preamble
             and self._has_plausible_header()
         )

@@ -81,7 +81,7 @@ def writing(
                 return
             if outcome.num_bytes and not slots.table.is_current():
                 return  # The pool was deleted meanwhile, and no budget would count more blocks.
-            lease = WriteLease(slots, batch[span], priorities.within(span))
+            lease = WriteLease(slots, batch[span], priorities.within(span), max(len(batch) - span.stop, 0))
             try:
                 with lease:
                     yield span, lease

@@ -46,7 +46,7 @@ class Victims:
     def put_first(self, free_slot: int) -> None:
         self._queue.appendleft((free_slot, 0))
 
-    def candidates(self, tick: int) -> Iterator[Candidate]:
+    def candidates(self, tick: int, num_wanted: int = 1) -> Iterator[Candidate]:
         """Yield slots with the stamp that each was chosen for, lowest first, and no such pair twice."""
         offered: list[Candidate] = []
         while True:
@@ -55,7 +55,7 @@ class Victims:
             except IndexError:
                 stamps = self._table.rows.stamp
                 offered = [(slot, stamp) for slot, stamp in offered if stamps.item(slot) == stamp]
-                batch = self._lowest(tick, [slot for slot, _ in offered])
+                batch = self._lowest(tick, [slot for slot, _ in offered], num_wanted)
                 if not batch:
                     return
                 self._queue = deque(batch)
@@ -63,7 +63,7 @@ class Victims:
                 offered.append(candidate)
                 yield candidate
 
-    def _lowest(self, tick: int, refused: list[int]) -> list[Candidate]:
+    def _lowest(self, tick: int, refused: list[int], num_wanted: int) -> list[Candidate]:
         self._has_bonus = self._shadows.prefers_bonus()
         num_rows = self._table.rows.count
         if num_rows <= WINDOW_ROWS:
@@ -76,7 +76,7 @@ class Victims:
         for start in range(0, num_rows, WINDOW_ROWS):
             idle = self._idle(slice(start, start + WINDOW_ROWS), tick, refused)
             if len(idle.slots):
-                return _first(idle, max(len(idle.slots) // BATCH_SHARE, MIN_BATCH))
+                return _first(idle, max(len(idle.slots) // BATCH_SHARE, MIN_BATCH, min(num_wanted, MAX_BATCH)))
         return []
 
     def _lowest_by_sample(self, tick: int, refused: list[int]) -> list[Candidate]:
@@ -106,8 +106,8 @@ class Victims:
         holds_record = (rows.is_record[span] != 0) & (rows.key[span] != 0)
         is_idle = (rows.size[span] > 0) & (ticks < tick) & ~holds_record
         slots = np.arange(*span.indices(rows.count))
-        if refused:
-            is_idle &= ~np.isin(slots, refused)
+        scanned = range(rows.count)[span]
+        is_idle[[scanned.index(slot) for slot in refused if slot in scanned]] = False
         stamps = rows.stamp[span][is_idle]
         ranks = stamps if self._has_bonus else without_bonus(stamps, ticks[is_idle])
         return _Idle(slots[is_idle], stamps, ranks)

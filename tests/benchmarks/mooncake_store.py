@@ -208,8 +208,8 @@ def compare(report, name, target, ours, theirs, peer, repeats):
     report.add(name, ratios(samples["theirs"], samples["ours"]), target, detail=detail)
 
 
-def open_pool(cleanup, buffers, capacity, **settings):
-    return Ours(buffers, cleanup.enter_context(Pool(cleanup.enter_context(scratch_pool()), capacity, **settings)))
+def open_pool(cleanup, buffers, capacity):
+    return Ours(buffers, cleanup.enter_context(Pool(cleanup.enter_context(scratch_pool()), capacity)))
 
 
 def measure(report, buffers, over_tcp, same_host, repeats):
@@ -223,24 +223,22 @@ def measure(report, buffers, over_tcp, same_host, repeats):
         ours.check_put()
         over_tcp.put()
         over_tcp.time_get()
-    for name, target, peer, verify in (
-        ("get: ours / Mooncake Store over TCP", ">= 2.5", over_tcp, True),
-        ("unchecked get: ours / Mooncake Store's same-host mode", ">= 1", same_host, False),
-        ("get: ours / Mooncake Store's same-host mode", None, same_host, True),
-    ):
-        with ExitStack() as cleanup:
-            ours = open_pool(cleanup, buffers, 2 * working_set, verify=verify)
+    with ExitStack() as cleanup:
+        ours = open_pool(cleanup, buffers, 2 * working_set + (32 << 20))
+        for name, target, peer in (
+            ("get: ours / Mooncake Store over TCP", ">= 2.5", over_tcp),
+            ("get: ours / Mooncake Store's same-host mode", ">= 1.3", same_host),
+        ):
             buffers.change()
             ours.put()
             peer.put()
-            if target:
-                peer.tune(peer.get)
+            peer.tune(peer.get)
             compare(report, name, target, ours.time_get, peer.time_get, peer, repeats)
 
 
 def main(arguments=()):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--blocks", type=int, default=512, help="of 2 MiB, in the working set")
+    parser.add_argument("--blocks", type=int, default=256, help="of 2 MiB, in the working set")
     parser.add_argument("--repeats", type=int, default=9)
     options = parser.parse_args(arguments)
     if options.blocks < 2 * OUR_BATCH:

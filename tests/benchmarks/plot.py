@@ -10,14 +10,12 @@ from tests.benchmarks.figures import RESULTS
 # A title, the benchmark, and each bar's label with its figure. Every figure is our speed over the other side's.
 PANELS = [
     (
-        "2 MiB blocks, against one thread of numpy copying them",
+        "Checked blocks in 32 pieces, against one thread of numpy copying them",
         "pool",
         {
-            "get without checksums": "get without checksums, 2 MiB",
-            "get": "get, 2 MiB",
-            "put into a full pool": "put into a full pool, 2 MiB",
-            "a process's first get": "a process's first get, 2 MiB",
-            "first fill of a pool": "first fill of a pool, 2 MiB",
+            f"{call}, {size}": f"{call}, {size}"
+            for call in ("get", "put into a full pool")
+            for size in ("64 KiB", "352 KiB", "2 MiB")
         },
     ),
     (
@@ -26,7 +24,6 @@ PANELS = [
         {
             "get, against TCP": "get: ours / Mooncake Store over TCP",
             "put, against TCP": "put: ours / Mooncake Store over TCP",
-            "unchecked get, against same-host mode": "unchecked get: ours / Mooncake Store's same-host mode",
             "get, against same-host mode": "get: ours / Mooncake Store's same-host mode",
         },
     ),

@@ -1,23 +1,48 @@
 """The pool through its Python API, against one thread of numpy that copies the same pieces."""
 
-import functools
 import mmap
 import multiprocessing
 import os
+import sys
+import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
 from mooncake_conn import Pool, block_hashes
-from mooncake_conn.pool.directory import File
-from mooncake_conn.pool.mapping import drop_kept_mappings, map_file
+from mooncake_conn.pool import kernel, mapping
+from mooncake_conn.pool.segment import slot_bytes
 from mooncake_conn.pool.table import hash_keys
 from tests.benchmarks.figures import Report, in_turns, ratios, scratch_pool, seconds
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 NUM_PIECES = 32
-REPEATS = 9
+WORKING_SET_BYTES = 512 * MIB
+CHAIN_BYTES = 128 * MIB
+REPEATS = 7
+
+
+class Size(NamedTuple):
+    """A size of block, with its targets."""
+
+    label: str
+    block_bytes: int
+    get: str
+    put: str
+    beside_a_busy_thread: str | None = None
+    past_the_cap: str | None = None
+    first_fill: str | None = None
+
+
+SIZES = (
+    Size("64 KiB", 64 * KIB, ">= 1.0", ">= 0.4"),
+    Size("352 KiB", 352 * KIB, ">= 1.2", ">= 0.8", ">= 0.7"),
+    Size("2 MiB", 2 * MIB, ">= 1.3", ">= 1.1", ">= 0.7", ">= 0.7", ">= 0.9"),
+)
 
 
 def aligned(*shape):
@@ -27,7 +52,8 @@ def aligned(*shape):
 class Blocks:
     """A KV cache in which each block is one piece of every layer, and a plain copy of it for numpy to use."""
 
-    def __init__(self, block_bytes, total_bytes=GIB):
+    def __init__(self, block_bytes, total_bytes=WORKING_SET_BYTES):
+        self.block_bytes = block_bytes
         self.count = total_bytes // block_bytes
         self.num_bytes = self.count * block_bytes
         self.cache = aligned(NUM_PIECES, self.count, block_bytes // NUM_PIECES)
@@ -36,7 +62,7 @@ class Blocks:
         words[:] = np.arange(len(words), dtype=np.uint64)
         words *= np.uint64(0x9E3779B97F4A7C15)
         self.views = [self.cache[:, index] for index in range(self.count)]
-        self.chain_length = max(4, 128 * MIB // block_bytes)
+        self.chain_length = CHAIN_BYTES // block_bytes
         self.numpy_get()
 
     def chains(self, hashes, views=None):
@@ -60,76 +86,136 @@ class Blocks:
         for view, block in zip(self.views, self.flat, strict=True):
             block[...] = view
 
-    def verified(self, read):
+    def verified(self, read, timer=seconds):
         """Times a read into an emptied cache, and checks every byte."""
         self.cache.fill(0)
-        elapsed = seconds(read)
-        for view, block in zip(self.views, self.flat, strict=True):
-            assert np.array_equal(view.view(np.uint64), block.view(np.uint64))
+        elapsed = timer(read)
+        for index, layer in enumerate(self.cache):
+            assert np.array_equal(layer.view(np.uint64), self.flat[:, index].view(np.uint64))
         return elapsed
 
 
 @contextmanager
 def filled_pool(blocks):
     """A namespace with checksums, one without, and the hashes of the blocks, in a pool that they just about fill."""
-    with (
-        scratch_pool() as name,
-        Pool(name, blocks.num_bytes * 33 // 32 + 4 * MIB) as pool,
-        Pool(name, verify=False) as raw,
-    ):
-        space, hashes = pool.namespace("bench"), blocks.new_hashes()
+    capacity = blocks.count * (slot_bytes(blocks.block_bytes) + 512) * 33 // 32 + 4 * MIB
+    with scratch_pool() as name, Pool(name, capacity) as pool, Pool(name, verify=False) as raw:
+        space = pool.namespace("bench")
+        hashes = blocks.new_hashes()
         blocks.put(space, hashes)
+        blocks.get(space, hashes)
         yield space, raw.namespace("bench"), hashes
 
 
-def add_speeds(report, blocks, samples, targets):
+def add_speeds(report, blocks, samples, targets, base="numpy"):
     for name, target in targets.items():
-        speeds = (blocks.num_bytes / np.median(samples[side]) / 1e9 for side in (name, "numpy"))
+        speeds = (blocks.num_bytes / np.median(samples[side]) / 1e9 for side in (name, base))
         detail = "{:.1f} GB/s against {:.1f}".format(*speeds)
-        report.add(name, ratios(samples["numpy"], samples[name]), target, detail=detail)
+        report.add(name, ratios(samples[base], samples[name]), target, detail=detail)
 
 
-def copies(report, label, block_bytes, has_targets=False):
-    blocks = Blocks(block_bytes)
-    listed = [list(view) for view in blocks.views]
+class BusyThread:
+    """Times an action on another thread, while this one computes in Python and counts its rounds."""
 
-    def first_read():
-        drop_kept_mappings()  # As in a process that has never seen these blocks.
-        return blocks.verified(lambda: blocks.get(space, hashes))
+    def __init__(self):
+        self.rates = []
 
-    def put_new():
+    def __call__(self, action):
+        ends = []
+
+        def timed():
+            try:
+                return seconds(action)
+            finally:
+                ends.append(True)
+
+        with ThreadPoolExecutor(1) as thread:
+            start = time.perf_counter()
+            future = thread.submit(timed)
+            num_rounds = 0
+            while not ends:
+                sum(range(100))
+                num_rounds += 1
+            self.rates.append(num_rounds / (time.perf_counter() - start))
+            return future.result()
+
+
+def write_new_files(blocks):
+    """Times a new tmpfs file for each block, written on every core. Its pieces are adjacent, which is easier."""
+    num_threads = len(os.sched_getaffinity(0))
+
+    def write(first):
+        for index in range(first, blocks.count, num_threads):
+            fd = os.open(f"{folder}/{index}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+            assert os.write(fd, blocks.flat[index]) == blocks.block_bytes
+            os.close(fd)
+
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder, ThreadPoolExecutor(num_threads) as threads:
+        return seconds(lambda: list(threads.map(write, range(num_threads))))
+
+
+def copies(report, size):
+    blocks = Blocks(size.block_bytes)
+
+    def get(namespace=None, views=None, timer=seconds):
+        return blocks.verified(lambda: blocks.get(namespace or space, hashes, views), timer)
+
+    def first_get():
+        mapping.drop_kept_mappings()  # As in a process that has never seen these blocks.
+        return get()
+
+    def put_new(timer=seconds):
         hashes[:] = blocks.new_hashes()
-        elapsed = seconds(lambda: blocks.put(space, hashes))
-        blocks.verified(lambda: blocks.get(space, hashes))
+        elapsed = timer(lambda: blocks.put(space, hashes))
+        get()
         return elapsed
 
     def first_fill():
-        with scratch_pool() as name, Pool(name, 2 * GIB) as pool:
-            elapsed = seconds(lambda: blocks.put(pool.namespace("bench"), hashes))
-            blocks.verified(lambda: blocks.get(pool.namespace("bench"), hashes))
-        drop_kept_mappings()
+        with scratch_pool() as name, Pool(name, 2 * WORKING_SET_BYTES) as pool:
+            fresh = pool.namespace("bench")
+            elapsed = seconds(lambda: blocks.put(fresh, hashes))
+            get(fresh)
         return elapsed
 
-    def measure(numpy, sides, repeats=REPEATS):
+    def measure(base, sides, repeats=REPEATS):
         """A side is its call and its target."""
-        calls = {f"{name}, {label}": call for name, (call, _) in sides.items()}
-        samples = in_turns(calls | {"numpy": numpy}, repeats)
-        add_speeds(
-            report, blocks, samples, {f"{name}, {label}": has_targets and side[1] for name, side in sides.items()}
-        )
+        calls = {f"{name}, {size.label}": call for name, (call, _) in sides.items()}
+        targets = {f"{name}, {size.label}": target for name, (_, target) in sides.items()}
+        add_speeds(report, blocks, in_turns(calls | {"base": base}, repeats), targets, "base")
+
+    def numpy_get():
+        return blocks.verified(blocks.numpy_get)
+
+    def numpy_put():
+        return seconds(blocks.numpy_put)
 
     with filled_pool(blocks) as (space, raw, hashes):
-        numpy_get, numpy_put = lambda: blocks.verified(blocks.numpy_get), lambda: seconds(blocks.numpy_put)
-        warm = {
-            "get": (lambda: blocks.verified(lambda: blocks.get(space, hashes)), ">= 0.65"),
-            "get without checksums": (lambda: blocks.verified(lambda: blocks.get(raw, hashes)), ">= 0.9"),
-            "get into lists of pieces": (lambda: blocks.verified(lambda: blocks.get(space, hashes, listed)), ">= 0.65"),
-        }
-        measure(numpy_get, warm)
-        measure(numpy_get, {"a process's first get": (first_read, None)}, 5)
+        busy = BusyThread()
+        sides = {"get": (get, size.get)}
+        sides["get beside a busy Python thread"] = (lambda: get(timer=busy), size.beside_a_busy_thread)
+        measure(numpy_get, sides)
+        alone = BusyThread()
+        for _ in busy.rates:
+            alone(lambda: time.sleep(0.05))
+        report.add(f"speed that the busy thread keeps, {size.label}", ratios(busy.rates, alone.rates))
+
+        listed = [list(view) for view in blocks.views]
+        sides = {"get without checksums": (lambda: get(raw), None)}
+        sides["get into lists of pieces"] = (lambda: get(views=listed), None)
+        sides["a process's first get"] = (first_get, None)
+        measure(numpy_get, sides, 3)
+
         put_new()
-        measure(numpy_put, {"put into a full pool": (put_new, ">= 0.6")})
-    measure(numpy_put, {"first fill of a pool": (first_fill, None)}, 5)
+        measure(numpy_put, {"put into a full pool": (put_new, size.put)})
+        if size.beside_a_busy_thread:
+            measure(numpy_put, {"put beside a busy Python thread": (lambda: put_new(BusyThread()), None)}, 3)
+
+        # With a cap of zero no block has a mapping, as in a pool that is far larger than the cap covers.
+        mapping.drop_kept_mappings()
+        with mock.patch.object(mapping, "MAX_KEPT_MAPPINGS", 0):
+            measure(numpy_get, {"get past the cap on mappings": (get, size.past_the_cap)}, 5)
+            measure(numpy_put, {"put past the cap on mappings": (put_new, None)}, 3)
+    measure(lambda: write_new_files(blocks), {"first fill, to writing new files": (first_fill, size.first_fill)}, 5)
 
 
 def match(report):
@@ -152,35 +238,6 @@ def match(report):
         report.add(
             f"time of {name}, to hashing 2,048 blocks", ratios(samples[side], samples["hash"]), target, detail=detail
         )
-
-
-def beside_a_busy_thread(report):
-    blocks = Blocks(2 * MIB, 256 * MIB)
-
-    def in_background(action):
-        # numpy gets the short switch interval too, which the pool sets for itself.
-        with ThreadPoolExecutor(1) as thread:
-            future = thread.submit(action)
-            while not future.done():
-                sum(range(100))
-            future.result()
-
-    def read(action):
-        return lambda: blocks.verified(lambda: in_background(action))
-
-    def put_new():
-        hashes[:] = blocks.new_hashes()
-        elapsed = seconds(lambda: in_background(lambda: blocks.put(space, hashes)))
-        blocks.verified(lambda: blocks.get(space, hashes))
-        return elapsed
-
-    with filled_pool(blocks) as (space, _, hashes):
-        for call, ours, numpy in (
-            ("get", read(lambda: blocks.get(space, hashes)), read(blocks.numpy_get)),
-            ("put", put_new, lambda: seconds(lambda: in_background(blocks.numpy_put))),
-        ):
-            name = f"{call} beside a busy Python thread"
-            add_speeds(report, blocks, in_turns({name: ours, "numpy": numpy}, 5), {name: None})
 
 
 def _read_in_step(name, hashes, barrier):
@@ -218,35 +275,17 @@ def eight_processes(report):
     add_speeds(report, blocks, samples, {"get in eight processes at once": None})
 
 
-def page_costs(report):
-    """Where the time of a first fill goes."""
-    source, samples = aligned(2 * MIB), {"allocate": [], "clear and map": [], "copy to": []}
-    source.fill(1)
-    with ExitStack() as files:
-        for _ in range(100):
-            file = files.enter_context(File(os.memfd_create("bench")))
-            memory = []
-            steps = (
-                functools.partial(file.allocate, 2 * MIB),
-                lambda file=file, memory=memory: memory.append(map_file(file, 2 * MIB)),
-                lambda memory=memory: np.copyto(memory[0], source),
-            )
-            for times, step in zip(samples.values(), steps, strict=True):
-                times.append(seconds(step) * 1e3)
-    for name, times in samples.items():
-        report.add(f"time to {name} 2 MiB of new pages", times, unit="ms")
-
-
-def main():
+def main(labels):
+    """Measures the sizes named, such as "2 MiB", or else everything."""
     report = Report("pool")
-    copies(report, "2 MiB", 2 * MIB, has_targets=True)
-    copies(report, "360 KiB", 360 * KIB)
-    copies(report, "32 MiB", 32 * MIB)
-    page_costs(report)
-    match(report)
-    beside_a_busy_thread(report)
-    eight_processes(report)
+    print(kernel.describe(), flush=True)
+    for size in SIZES:
+        if not labels or size.label in labels:
+            copies(report, size)
+    if not labels:
+        match(report)
+        eight_processes(report)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -77,7 +77,7 @@ def test_an_engine_from_a_wheel_shares_with_one_from_a_git_url(start_engine, lla
         (tmp_path / name / "tests").symlink_to(ROOT / "tests")
         engines.append(start_engine(llama, {"pool": pool_name}, fresh=tmp_path / name))
         modules = engines[-1].run(_our_modules)
-        assert "mooncake_conn_plugins.vllm.connector" in modules
+        assert {"mooncake_conn_plugins.vllm.connector", "mooncake_conn.pool._native"} <= set(modules)
         assert all(Path(file).is_relative_to(packages) for file in modules.values())
         assert pool_name in run(tmp_path / name / "bin/mooncake-conn", "status", "--pool", pool_name, cwd=tmp_path)
 

@@ -12,6 +12,7 @@ from mooncake_conn import Pool, SettingError
 from mooncake_conn.cli.main import main
 from mooncake_conn.client import CacheClient, ModelCache
 from mooncake_conn.hashing import ALGORITHMS, CRYPTOGRAPHIC
+from mooncake_conn.pool import kernel
 from mooncake_conn.pool.records import read_records
 from mooncake_conn_plugins import vllm as plugin
 from mooncake_conn_plugins.common import layout, staging
@@ -264,3 +265,11 @@ def test_an_error_of_ours_turns_the_cache_off_and_the_engine_goes_on(
 ):
     monkeypatch.setattr(owner, method, mock.Mock(side_effect=KeyError("a bug")))
     assert_serves_without_the_cache(make_engine(), pool_name, "unexpected error", "a bug")
+
+
+def test_the_line_says_when_blocks_are_copied_in_python(make_engine, monkeypatch):
+    monkeypatch.setattr(kernel, "is_native", False)
+    first, second = make_engine(), make_engine()
+    assert (hit(first, prompt(50)), hit(second, prompt(50))) == (0, 48)
+    (line,) = second.messages()
+    assert "copied in Python" in line and "C compiler" in line

@@ -232,3 +232,11 @@ def test_resizing_to_nothing_is_refused(pool):
     with pytest.raises(TypeError, match="new capacity"):
         pool.resize(None)
     assert pool.capacity == capacity
+
+
+def test_dates_are_copied_like_any_numbers(pool):
+    dates = np.arange(4).astype("datetime64[s]")
+    out = np.zeros_like(dates)
+    blocks = pool.namespace(FACTS)
+    assert blocks.put(chain("a", 1), [dates]) == blocks.get(chain("a", 1), [out]) == 1
+    assert np.array_equal(out, dates)

@@ -12,6 +12,7 @@ from collections import Counter
 import numpy as np
 
 from mooncake_conn import Pool, PoolError
+from mooncake_conn.pool import kernel, mapping
 from mooncake_conn.pool.directory import File
 from mooncake_conn.pool.records import Record, read_records
 from tests.pool import support
@@ -39,6 +40,11 @@ def work(folder, seed, counts):
         return try_lock(file, **options)
 
     File.try_lock = lock_late_at_times
+    mapping.MAX_KEPT_MAPPINGS = generator.choice([20, mapping.MAX_KEPT_MAPPINGS])
+    if kernel.is_native:
+        # The host has no free core, so only a fixed number gets the kernel's threads killed too.
+        kernel.native.use(generator.choice(kernel.native.instruction_sets()), generator.choice([0, 2]))
+        kernel.is_native = generator.random() < 0.8  # The others run the twin, as an install without a compiler does.
     logging.getLogger("mooncake_conn").addFilter(count_damage)
     # Half of the workers have no checksums to hide a torn block behind.
     pool = Pool("chaos", directory=folder, verify=generator.random() < 0.5)
@@ -113,6 +119,7 @@ class Workers(contextlib.ExitStack):
 
 def run(folder, num_signals, num_reads, seed):
     generator, peak_bytes, reported_at = random.Random(seed), 0, time.monotonic()
+    print(kernel.describe())
     print(f"chaos: {NUM_WORKERS} workers, until {num_signals:,} kills and stops and {num_reads:,} verified reads")
     with Pool("chaos", max(CAPACITIES), directory=folder) as pool:
         with Workers(folder, generator) as workers:

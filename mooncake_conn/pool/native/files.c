@@ -73,6 +73,11 @@ int create_slot(const struct directory *directory, const char *name) {
     return locked(directory, fd, LOCK_EX, 0, &status);
 }
 
+bool status_of(const struct directory *directory, const char *name, struct stat *status) {
+    char path[PATH_MAX];
+    return !lstat(path_of(directory, name, path), status);
+}
+
 bool unlink_own(const struct directory *directory, const char *name, int fd) {
     char buffer[PATH_MAX];
     const char *path = path_of(directory, name, buffer);

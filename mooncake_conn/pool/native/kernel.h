@@ -29,17 +29,16 @@ struct hasher {
     size_t position; // The bytes that have arrived.
 };
 
-// A streaming store bypasses the cache, and so need not read the line that it overwrites.
-enum store { NO_STORE, CACHED_STORE, STREAMING_STORE };
-
 // The names of the instruction sets that this processor has, best first, and then NULL.
 const char *const *instruction_sets(void);
 bool use_instruction_set(const char *name);
 void hasher_start(struct hasher *hasher, size_t length, uint64_t seed);
+void hasher_add(struct hasher *hasher, const uint8_t *run, size_t length);
 uint64_t hasher_finish(struct hasher *hasher);
 uint64_t xxh3(const uint8_t *data, size_t length, uint64_t seed);
-// `hasher` may be NULL. Call `fence_stores` before another thread or process may look at streamed bytes.
-void copy_and_hash(struct hasher *hasher, uint8_t *to, const uint8_t *from, size_t length, enum store store);
+// `hasher` may be NULL. The stores stream past the cache, and so need not read the lines that they overwrite.
+// Call `fence_stores` before another thread or process may look at them.
+void copy_and_hash(struct hasher *hasher, uint8_t *to, const uint8_t *from, size_t length);
 void fence_stores(void);
 
 // threads.c
@@ -86,10 +85,31 @@ int open_block(const struct directory *directory, const char *name, size_t size,
 int open_slot(const struct directory *directory, const char *name, size_t size);
 int create_slot(const struct directory *directory, const char *name);
 bool is_allocated(const struct stat *status, size_t size);
-// These two return false with errno set.
+// These three return false with errno set.
+bool status_of(const struct directory *directory, const char *name, struct stat *status);
 bool unlink_own(const struct directory *directory, const char *name, int fd);
 bool link_name(const struct directory *directory, const char *source, const char *name);
 void close_locked(int fd);
+
+// table.c
+
+enum { NUM_WAYS = 8 };
+
+struct row {
+    uint64_t key;
+    uint8_t other_fields[88];
+    uint32_t index[NUM_WAYS];
+    uint64_t history[NUM_WAYS];
+};
+
+struct rows {
+    volatile struct row *each;
+    size_t count; // A power of two, from two.
+};
+
+int64_t find_slot(struct rows rows, uint64_t key);
+int64_t count_requests(struct rows rows, uint64_t key);
+void publish_slot(struct rows rows, size_t slot, uint64_t key);
 
 // segments.c: one block, between a segment and a caller's pieces.
 

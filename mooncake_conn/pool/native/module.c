@@ -408,6 +408,78 @@ static PyObject *close_files(PyObject *module, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
+static PyObject *extent_of(PyObject *module, PyObject *arguments) {
+    struct directory directory;
+    const char *name;
+    struct stat status;
+    if (!PyArg_ParseTuple(arguments, "O&s", parse_directory, &directory, &name))
+        return NULL;
+    if (!status_of(&directory, name, &status))
+        return errno == ENOENT ? Py_NewRef(Py_None) : PyErr_SetFromErrno(PyExc_OSError);
+    Py_ssize_t num_bytes = smaller(status.st_size, status.st_blocks * 512);
+    return Py_BuildValue("Kn", (unsigned long long)status.st_ino, num_bytes);
+}
+
+// The table.
+
+// The rows' memory stays mapped for the call, since the caller holds both the array and the GIL.
+static int parse_rows(PyObject *object, void *result) {
+    struct rows *rows = result;
+    Py_buffer view;
+    if (PyObject_GetBuffer(object, &view, PyBUF_WRITABLE))
+        return 0;
+    *rows = (struct rows){view.buf, view.len / sizeof(struct row)};
+    PyBuffer_Release(&view);
+    bool is_table = rows->count >= 2 && !(rows->count & (rows->count - 1)) && !((uintptr_t)rows->each % 8);
+    return is_table || fail(PyExc_ValueError, "These are not the rows of a table.");
+}
+
+static uint64_t key_at(const char *keys, Py_ssize_t index) {
+    uint64_t key;
+    memcpy(&key, keys + index * sizeof key, sizeof key);
+    return key;
+}
+
+static PyObject *look_up(PyObject *arguments, int64_t (*function)(struct rows, uint64_t)) {
+    struct rows rows;
+    const char *keys;
+    Py_ssize_t length;
+    if (!PyArg_ParseTuple(arguments, "O&y#", parse_rows, &rows, &keys, &length))
+        return NULL;
+    Py_ssize_t count = length / sizeof(uint64_t);
+    PyObject *result = PyByteArray_FromStringAndSize(NULL, count * sizeof(int64_t));
+    char *values = result ? PyByteArray_AsString(result) : NULL;
+    for (Py_ssize_t i = 0; values && i < count; i++) {
+        // A large table is not in the cache, so fetch the buckets of later keys meanwhile.
+        if (i + 8 < count)
+            __builtin_prefetch((const void *)rows.each[key_at(keys, i + 8) & (rows.count - 1)].index);
+        int64_t value = function(rows, key_at(keys, i));
+        memcpy(values + i * sizeof value, &value, sizeof value);
+    }
+    return result;
+}
+
+static PyObject *find_slots(PyObject *module, PyObject *arguments) { return look_up(arguments, find_slot); }
+
+static PyObject *request_counts(PyObject *module, PyObject *arguments) { return look_up(arguments, count_requests); }
+
+static PyObject *publish_slots(PyObject *module, PyObject *arguments) {
+    struct rows rows;
+    PyObject *slots;
+    const char *keys;
+    Py_ssize_t length;
+    if (!PyArg_ParseTuple(arguments, "O&O!y#", parse_rows, &rows, &PyList_Type, &slots, &keys, &length))
+        return NULL;
+    for (Py_ssize_t i = 0, slot; i < length / (Py_ssize_t)sizeof(uint64_t); i++) {
+        if (!integer_at(slots, i, &slot))
+            return NULL;
+        if (slot < 0 || (size_t)slot >= rows.count)
+            return PyErr_Format(PyExc_IndexError, "The table has no slot %zd.", slot);
+        publish_slot(rows, slot, key_at(keys, i));
+    }
+    Py_RETURN_NONE;
+}
+
 // Mappings.
 
 static void release_capsule(PyObject *capsule) { release_mapping(PyCapsule_GetPointer(capsule, NULL)); }
@@ -516,6 +588,10 @@ static PyMethodDef functions[] = {
     {"unlink_names", unlink_names, METH_VARARGS, NULL},
     {"link_names", link_names, METH_VARARGS, NULL},
     {"close_files", close_files, METH_VARARGS, NULL},
+    {"extent_of", extent_of, METH_VARARGS, NULL},
+    {"find_slots", find_slots, METH_VARARGS, NULL},
+    {"request_counts", request_counts, METH_VARARGS, NULL},
+    {"publish_slots", publish_slots, METH_VARARGS, NULL},
     {"keep_mapping", keep_mapping, METH_VARARGS, NULL},
     {"drop_mapping", drop_one, METH_VARARGS, NULL},
     {"drop_all_mappings", drop_all, METH_NOARGS, NULL},

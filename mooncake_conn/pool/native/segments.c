@@ -5,10 +5,11 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
-// Without a mapping, bytes pass through a buffer that stays in the core's cache.
-enum { FORMAT_VERSION = 1, BUFFER_BYTES = 64 << 10 };
+// Without a mapping, one system call moves no more bytes than stay in the core's cache until they are hashed.
+enum { FORMAT_VERSION = 1, READ_BYTES = 64 << 10, WRITE_BYTES = 128 << 10, MAX_WRITTEN_RUNS = 256 };
 
 struct key {
     char magic[8];
@@ -88,15 +89,15 @@ static void scatter(struct cursor *cursor, struct hasher *hasher, const uint8_t 
     for (size_t done = 0, step; done < length; done += step) {
         step = length - done;
         uint8_t *to = take(cursor, &step);
-        copy_and_hash(hasher, to, from + done, step, STREAMING_STORE);
+        copy_and_hash(hasher, to, from + done, step);
     }
 }
 
-static void gather(struct cursor *cursor, struct hasher *hasher, uint8_t *to, size_t length, enum store store) {
+static void gather(struct cursor *cursor, struct hasher *hasher, uint8_t *to, size_t length) {
     for (size_t done = 0, step; done < length; done += step) {
         step = length - done;
         const uint8_t *from = take(cursor, &step);
-        copy_and_hash(hasher, to + done, from, step, store);
+        copy_and_hash(hasher, to + done, from, step);
     }
 }
 
@@ -132,10 +133,10 @@ static bool read_exactly(int fd, const struct mapping *mapping, void *to, size_t
 }
 
 static bool scatter_from_descriptor(int fd, struct cursor *cursor, struct hasher *hasher, size_t length) {
-    uint8_t *buffer = aligned_alloc(STRIPE_BYTES, BUFFER_BYTES);
+    uint8_t *buffer = aligned_alloc(STRIPE_BYTES, READ_BYTES);
     bool is_whole = buffer;
-    for (size_t done = 0; is_whole && done < length; done += BUFFER_BYTES) {
-        size_t step = smaller(length - done, BUFFER_BYTES);
+    for (size_t done = 0; is_whole && done < length; done += READ_BYTES) {
+        size_t step = smaller(length - done, READ_BYTES);
         is_whole = read_exactly(fd, NULL, buffer, step, sizeof(struct header) + done);
         if (is_whole)
             scatter(cursor, hasher, buffer, step);
@@ -192,35 +193,42 @@ static void write_to_mapping(uint8_t *segment, const struct header *header, stru
     memcpy(segment + KEY_BYTES, (const uint8_t *)header + KEY_BYTES, sizeof *header - KEY_BYTES);
     atomic_thread_fence(memory_order_release);
     memcpy(segment, &header->key, KEY_BYTES);
-    gather(cursor, hasher, segment + sizeof *header, header->payload_bytes, STREAMING_STORE);
+    gather(cursor, hasher, segment + sizeof *header, header->payload_bytes);
     struct trailer trailer = {hasher_finish(hasher), header->nonce};
     fence_stores();
     memcpy(segment + sizeof *header + header->payload_bytes, &trailer, sizeof trailer);
 }
 
-static int write_to_descriptor(int fd, const struct header *header, struct cursor *cursor, struct hasher *hasher) {
-    // Each write starts on a page boundary, and the last has room for the trailer.
-    uint8_t *buffer = aligned_alloc(STRIPE_BYTES, BUFFER_BYTES + STRIPE_BYTES);
-    if (!buffer)
-        return ENOMEM;
-    memcpy(buffer, header, sizeof *header);
+static int write_exactly(int fd, const struct iovec *runs, int num_runs, size_t length, size_t offset) {
+    ssize_t written = pwritev(fd, runs, num_runs, offset);
+    if (written < 0)
+        return errno;
+    return (size_t)written == length ? 0 : ENOSPC; // A full tmpfs returns a short count.
+}
+
+static int write_to_descriptor(int fd, struct header *header, struct cursor *cursor, struct hasher *hasher) {
+    struct iovec runs[MAX_WRITTEN_RUNS] = {{header, sizeof *header}};
     size_t end = sizeof *header + header->payload_bytes;
-    int error = 0;
-    for (size_t offset = 0; !error && offset < end; offset += BUFFER_BYTES) {
-        size_t length = smaller(end - offset, BUFFER_BYTES);
-        size_t start = offset ? 0 : sizeof *header;
-        gather(cursor, hasher, buffer + start, length - start, CACHED_STORE);
-        if (offset + length == end) {
-            struct trailer trailer = {hasher_finish(hasher), header->nonce};
-            memcpy(buffer + length, &trailer, sizeof trailer);
-            length += sizeof trailer;
+    size_t start = 0;
+    size_t offset = sizeof *header;
+    for (int first_run = 1; start < end; first_run = 0) {
+        int num_runs = first_run;
+        size_t stop = smaller(end, start + WRITE_BYTES);
+        for (; offset < stop && num_runs < MAX_WRITTEN_RUNS; num_runs++) {
+            size_t length = stop - offset;
+            uint8_t *run = take(cursor, &length);
+            runs[num_runs] = (struct iovec){run, length};
+            offset += length;
         }
-        ssize_t written = pwrite(fd, buffer, length, offset);
-        if (written != (ssize_t)length)
-            error = written < 0 ? errno : ENOSPC; // A full tmpfs returns a short count.
+        int error = write_exactly(fd, runs, num_runs, offset - start, start);
+        if (error)
+            return error;
+        for (int i = first_run; i < num_runs; i++)
+            hasher_add(hasher, runs[i].iov_base, runs[i].iov_len);
+        start = offset;
     }
-    free(buffer);
-    return error;
+    struct trailer trailer = {hasher_finish(hasher), header->nonce};
+    return write_exactly(fd, &(struct iovec){&trailer, sizeof trailer}, 1, sizeof trailer, end);
 }
 
 int write_block(int fd, const struct block *block, uint64_t nonce, size_t max_mappings) {

@@ -5,10 +5,10 @@
 //   SWAP(a)            the vector with each pair of lanes exchanged
 //   STREAM(to, a)      a streaming store to an aligned address
 
-// Hash `count` stripes at `input`, while copying as many from `from` to `to`. Either half may be left out.
+// Hash `count` stripes at `input`, while copying as many from `from` to `to`. `hasher` or `to` may be NULL.
 // The two halves have their own addresses, since the hash counts from the payload's start and a store from a line's.
 TARGET static void FUNCTION(struct hasher *hasher, const uint8_t *input, uint8_t *to, const uint8_t *from,
-                            size_t count, enum store store) {
+                            size_t count) {
     typedef uint64_t vector __attribute__((vector_size(WIDTH)));
     typedef uint64_t unaligned __attribute__((vector_size(WIDTH), aligned(1), may_alias));
     enum { VECTORS = STRIPE_BYTES / WIDTH };
@@ -40,17 +40,13 @@ TARGET static void FUNCTION(struct hasher *hasher, const uint8_t *input, uint8_t
                 stripe = 0;
             }
         }
-        if (store == NO_STORE)
+        if (!to)
             continue;
         vector line[VECTORS];
         for (int i = 0; i < VECTORS; i++)
             line[i] = ((const unaligned *)(from + offset))[i];
-        for (int i = 0; i < VECTORS; i++) {
-            if (store == STREAMING_STORE)
-                STREAM((vector *)(to + offset) + i, line[i]);
-            else
-                ((unaligned *)(to + offset))[i] = line[i];
-        }
+        for (int i = 0; i < VECTORS; i++)
+            STREAM((vector *)(to + offset) + i, line[i]);
     }
     if (hasher) {
         for (int i = 0; i < VECTORS; i++)

@@ -210,12 +210,12 @@ static void accumulate(struct hasher *hasher, const uint8_t *run, size_t length)
         size_t carried = hasher->position % STRIPE_BYTES;
         size_t step = (stop - hasher->position) / STRIPE_BYTES * STRIPE_BYTES;
         if (step && !carried) {
-            stripes(hasher, run, NULL, NULL, step / STRIPE_BYTES, NO_STORE);
+            stripes(hasher, run, NULL, NULL, step / STRIPE_BYTES);
         } else {
             step = smaller(STRIPE_BYTES - carried, stop - hasher->position);
             memcpy(hasher->carry + carried, run, step);
             if (carried + step == STRIPE_BYTES)
-                stripes(hasher, hasher->carry, NULL, NULL, 1, NO_STORE);
+                stripes(hasher, hasher->carry, NULL, NULL, 1);
         }
         run += step;
         hasher->position += step;
@@ -223,7 +223,12 @@ static void accumulate(struct hasher *hasher, const uint8_t *run, size_t length)
     hasher->position = end;
 }
 
-void copy_and_hash(struct hasher *hasher, uint8_t *to, const uint8_t *from, size_t length, enum store store) {
+void hasher_add(struct hasher *hasher, const uint8_t *run, size_t length) {
+    keep_tail(hasher, run, length);
+    accumulate(hasher, run, length);
+}
+
+void copy_and_hash(struct hasher *hasher, uint8_t *to, const uint8_t *from, size_t length) {
     // The inner loop stores whole lines, and hashes whole stripes. What lies before and after them goes by itself.
     size_t copied = smaller(-(uintptr_t)to % STRIPE_BYTES, length);
     if (copied)
@@ -235,7 +240,7 @@ void copy_and_hash(struct hasher *hasher, uint8_t *to, const uint8_t *from, size
         size_t unhashed = striped_bytes(hasher) - smaller(striped_bytes(hasher), hasher->position);
         size_t count = smaller(unhashed, smaller(length - hashed, length - copied)) / STRIPE_BYTES;
         if (count)
-            stripes(hasher, from + hashed, to + copied, from + copied, count, store);
+            stripes(hasher, from + hashed, to + copied, from + copied, count);
         hasher->position += count * STRIPE_BYTES;
         hashed += count * STRIPE_BYTES;
         copied += count * STRIPE_BYTES;
@@ -243,7 +248,7 @@ void copy_and_hash(struct hasher *hasher, uint8_t *to, const uint8_t *from, size
     }
     size_t count = (length - copied) / STRIPE_BYTES;
     if (count)
-        stripes(NULL, NULL, to + copied, from + copied, count, store);
+        stripes(NULL, NULL, to + copied, from + copied, count);
     copied += count * STRIPE_BYTES;
     if (copied < length)
         memcpy(to + copied, from + copied, length - copied);
@@ -274,7 +279,6 @@ uint64_t xxh3(const uint8_t *data, size_t length, uint64_t seed) {
         return hash_short(data, length, seed);
     struct hasher hasher;
     hasher_start(&hasher, length, seed);
-    keep_tail(&hasher, data, length);
-    accumulate(&hasher, data, length);
+    hasher_add(&hasher, data, length);
     return hasher_finish(&hasher);
 }
