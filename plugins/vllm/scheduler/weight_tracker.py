@@ -31,7 +31,7 @@ class WeightTracker:
         self._stats = stats
         self._report_call = report_call(settings)
         self._executor: Any = None
-        self._has_other_connectors = patches.MULTI_CONNECTOR.find() is not None
+        self._has_other_connectors = patches.outer_connector() is not None
         self._imports_media = config.ec_transfer_config is not None
         self._report_number = 0
         self._is_behind = False  # The engine's identity does not follow the last change yet.
