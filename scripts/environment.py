@@ -47,7 +47,7 @@ LMCACHE_PACKAGES = (
 MOONCAKE_LIBRARIES = {"libibverbs.so.1": "libibverbs1", "libnuma.so.1": "libnuma1", "libcurl.so.4": "libcurl4"}
 SGLANG = DEPS / "sglang"
 ROUTER_FOLDER = DEPS / "router"
-ROUTER_PACKAGE = "vllm-router==0.1.17"  # vLLM brings all that it requires.
+ROUTER_PACKAGES = ("vllm-router==0.1.17", "orjson")  # vLLM brings the rest of what it requires.
 # SGLang has no CPU wheel. These are installed without their requirements, which would bring a CUDA torch.
 SGLANG_PACKAGES = """
     sglang==1.0.1 apache-tvm-ffi==0.1.11 compressed-tensors==0.18.0 openai-harmony==0.0.4 sentencepiece==0.2.1
@@ -239,9 +239,9 @@ def set_up_sglang():
 def set_up_router():
     def install():
         shutil.rmtree(ROUTER_FOLDER, ignore_errors=True)
-        pip(VENV, "install", "--no-deps", "--only-binary", ":all:", "--target", ROUTER_FOLDER, ROUTER_PACKAGE)
+        pip(VENV, "install", "--no-deps", "--only-binary", ":all:", "--target", ROUTER_FOLDER, *ROUTER_PACKAGES)
 
-    step(ROUTER_FOLDER / "installed.done", ROUTER_PACKAGE, "Installing vllm-router in .deps/router", install)
+    step(ROUTER_FOLDER / "installed.done", ROUTER_PACKAGES, "Installing vllm-router in .deps/router", install)
 
 
 def set_up_tests():

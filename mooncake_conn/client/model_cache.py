@@ -14,6 +14,7 @@ from ..pool.shadows import Demand
 from ..pool.slots import Slots
 from ..pool.store import Store
 from ..pool.table import ROW, Integers, Table
+from . import reservations
 from .layout import GroupLayout, ModelLayout, Transfer
 from .pace import Pace
 from .prefetch import Prefetch, Prefetcher
@@ -58,9 +59,12 @@ class ModelCache:
         namespace = self.namespace if variant is None else part_digest(self.namespace, variant)
         return Prefix(self.namespace, namespace, self._layout)
 
-    def new_claim(self, prefix: Prefix, pace: Pace) -> PrefixClaim:
-        """Return a request's means to wait for another engine that computes its prefix, and to be waited for."""
-        return PrefixClaim(self, self._claims, self._stats, prefix, pace)
+    def new_claim(self, prefix: Prefix, pace: Pace, *, is_handoff: bool = False) -> PrefixClaim:
+        """Return a request's means to wait for another engine that computes its prefix, and to be waited for.
+
+        In a handoff, both the prefill and its decoder set `is_handoff`. Then every block is worth a wait.
+        """
+        return PrefixClaim(self, self._claims, self._stats, prefix, pace, is_handoff=is_handoff)
 
     def new_watcher(self) -> BlockWatcher:
         return BlockWatcher(self._store, self._layout)
@@ -90,6 +94,18 @@ class ModelCache:
         with self._store.attempt() as slots:
             if slots:
                 prefix.admit(slots, min(end, len(prefix)), prompt_end - prompt_end % self.alignment, demand)
+
+    def reserve(self, prefix: Prefix) -> None:
+        """After `touch`, keep what the request stores for an engine that is about to load it."""
+        with self._store.attempt() as slots:
+            if slots and prefix:
+                reservations.reserve(slots.table, prefix)
+
+    def unreserve(self, prefix: Prefix) -> None:
+        """After `touch`, end any engine's reservation of these blocks."""
+        with self._store.attempt() as slots:
+            if slots and prefix:
+                reservations.release(slots.table, prefix)
 
     def plan_load(self, prefix: Prefix, blocks: Mapping[int, BlockIds]) -> list[Transfer]:
         """Return the transfers that fill these blocks, given by group. Return none if a block has gone."""

@@ -23,6 +23,7 @@ class Prefix:
         self.num_stored = 0  # At admission the pool had all blocks of full attention before this.
         self._layout = layout
         self._key = int(namespace_key(namespace))
+        self.reserved_rank = 0  # Added to the stamps of the blocks that it saves.
         self._chain = Chain(model_namespace)
         self._noted_end = 0  # The shadow caches know of the blocks before this.
         self._touched_end = 0  # A hit of this length has the chain's tick.
@@ -67,7 +68,8 @@ class Prefix:
 
     def priorities(self, positions: Sequence[int]) -> Priorities:
         """Return the rank of the blocks at these positions."""
-        return self._chain.priorities(positions)
+        tick, stamps = self._chain.priorities(positions)
+        return Priorities(tick, [stamp + self.reserved_rank for stamp in stamps])
 
     def _note(self, slots: Slots, demand: Demand | None) -> None:
         # A request leaves about one recurrent state, which is spread over its blocks.

@@ -29,6 +29,7 @@ MAX_PROBED_STATES = 256
 GRACE_SECONDS = 0.25
 PATIENCE = 1.5
 MAX_LOSS = 0.5
+HANDOFF_GRACE_SECONDS = 5.0  # A prefill on a decoder would also hold up all its other requests.
 
 MIN_POLL_SECONDS = 0.002
 MAX_POLL_SECONDS = 0.05
@@ -50,7 +51,9 @@ class _Wait:
 class PrefixClaim:
     """One request's part in this. Comes from `ModelCache.new_claim`. Call `close` when it ends or is preempted."""
 
-    def __init__(self, cache: "ModelCache", board: ClaimBoard, stats: Stats, prefix: Prefix, pace: Pace) -> None:
+    def __init__(
+        self, cache: "ModelCache", board: ClaimBoard, stats: Stats, prefix: Prefix, pace: Pace, *, is_handoff: bool
+    ) -> None:
         self._cache = cache
         self._board = board
         self._stats = stats
@@ -59,7 +62,8 @@ class PrefixClaim:
         self._is_recurrent = any(each.is_recurrent for each in cache.groups)
         num_aligned_tokens = cache.alignment * pace.hash_block_size
         self._spacing = math.ceil(MARK_SPACING_TOKENS / num_aligned_tokens) * cache.alignment
-        self._min_overlap = math.ceil(MIN_OVERLAP_TOKENS / pace.hash_block_size)
+        self._min_overlap = 1 if is_handoff else math.ceil(MIN_OVERLAP_TOKENS / pace.hash_block_size)
+        self._grace_seconds = HANDOFF_GRACE_SECONDS if is_handoff else GRACE_SECONDS
         self._marks: deque[int] = deque()  # Those that it holds, in ascending order.
         self._wait: _Wait | None = None
         self._may_wait = True
@@ -204,7 +208,7 @@ class PrefixClaim:
             marks = self._claimed_stretch(end + 1) or marks  # Nearer marks show progress sooner.
         wait.goal = max(wait.goal, marks[-1])
         own_seconds = self._pace.seconds(wait.first_end, wait.goal)
-        wait.deadline = wait.started + GRACE_SECONDS + PATIENCE * own_seconds
+        wait.deadline = wait.started + self._grace_seconds + PATIENCE * own_seconds
         if holder.is_stopped:
             wait.give_up = GiveUp.STOPPED
         elif time.monotonic() >= wait.deadline or self._has_lost_too_much(wait, end, own_seconds):
@@ -219,7 +223,7 @@ class PrefixClaim:
         if end <= wait.end:
             return False  # Blocks arrive a step at a time, so only their arrival shows the other engine's pace.
         lost_seconds = time.monotonic() - wait.started - self._pace.seconds(wait.first_end, end)
-        return lost_seconds > GRACE_SECONDS + MAX_LOSS * own_seconds
+        return lost_seconds > self._grace_seconds + MAX_LOSS * own_seconds
 
     def _end_wait(self, end: int) -> None:
         wait = self._wait

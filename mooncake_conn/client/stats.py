@@ -39,6 +39,8 @@ _ENGINE_COUNTERS = {
     "wait_seconds": "Time that requests spent in those waits.",
     "wait_saved_tokens": "Tokens that reached the pool during those waits.",
     "abandoned_waits": "Waits that ended early. Their requests computed the rest.",
+    "handoffs": "Requests that came from a prefill engine.",
+    "handoff_recomputed_tokens": "Tokens of those requests' full blocks that the pool could not supply.",
 }
 COUNTERS = _ENGINE_COUNTERS | mover.COUNTERS
 GAUGES = {
@@ -133,6 +135,20 @@ class Stats:
         self.counters.add("wait_saved_tokens", num_saved_tokens)
         if give_up:
             self.counters.add("abandoned_waits", 1, give_up.value)
+
+    def count_handoff(self) -> None:
+        self.counters.add("handoffs", 1)
+
+    def count_recomputed(self, num_tokens: int) -> None:
+        self.counters.add("handoff_recomputed_tokens", num_tokens)
+        if num_tokens:
+            settings = self._store.settings
+            self._faults.warn(
+                "handoff",
+                f"A prompt that was prefilled elsewhere is not all in the pool, so {num_tokens} of its tokens are "
+                f"computed again. {settings.command('doctor')} says whether the two engines share. If they do, see "
+                f"the prefill's skipped saves, and {settings.command('resize SIZE')}.",
+            )
 
     def take(self, *, is_sharing: bool, is_reproducible: bool, drift: DriftMonitor | None) -> dict[str, Any] | None:
         """Return `counters` and `gauges` as plain data. A counter's key is its name, then its label if it has one."""

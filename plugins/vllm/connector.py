@@ -41,6 +41,7 @@ class MooncakeShmConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._bad_blocks: set[int] = set()
         if role == base.KVConnectorRole.SCHEDULER:
             self._scheduler = ConnectorScheduler(vllm_config, kv_cache_config, settings)
+            self._scheduler.handoffs.is_enabled = not self._outer
             self._recompute_failed_loads()
             if not compat.IS_TESTED:
                 logger.warning(
@@ -141,9 +142,9 @@ class MooncakeShmConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             with self._guard() as scheduler:
                 scheduler.on_worker_output(output)
 
-    def request_finished(self, request: Any, block_ids: object) -> tuple[bool, None]:
+    def request_finished(self, request: Any, block_ids: object) -> tuple[bool, dict[str, Any] | None]:
         with self._guard() as scheduler:
-            scheduler.on_finished(request)
+            return False, scheduler.on_finished(request)
         return False, None
 
     request_finished_all_groups = request_finished

@@ -5,6 +5,7 @@ from typing import Any
 from mooncake_conn.client import Demand, Outcome, Stats
 
 from .. import compat
+from .handoffs import Handoffs
 from .job_tracker import InflightLoad, JobTracker
 from .prefill_claims import PrefillClaims
 from .request_state import RequestState
@@ -12,13 +13,16 @@ from .sibling_loads import SiblingLoads
 
 
 class LoadPlanner:
-    def __init__(self, config: Any, cache_config: Any, jobs: JobTracker, claims: PrefillClaims, stats: Stats) -> None:
+    def __init__(
+        self, config: Any, cache_config: Any, jobs: JobTracker, claims: PrefillClaims, handoffs: Handoffs, stats: Stats
+    ) -> None:
         self._is_consumer: bool = config.kv_transfer_config.is_kv_consumer
         self._is_producer: bool = config.kv_transfer_config.is_kv_producer
         self._num_groups = len(cache_config.kv_cache_groups)
         self._cache_config = cache_config
         self._jobs = jobs
         self._claims = claims
+        self._handoffs = handoffs
         self._stats = stats
         self._siblings = SiblingLoads(is_enabled=config.cache_config.enable_prefix_caching)
 
@@ -61,6 +65,8 @@ class LoadPlanner:
         demand = Demand(start, state.request.num_tokens - state.num_local_tokens, state.hash_block_size)
         cache.touch(state.update_prefix(), end, state.prompt_end, demand)
         self._claims.on_admitted(state, end)
+        num_missing_tokens = max(self._longest_usable_hit(state) - end, 0) * state.hash_block_size
+        self._handoffs.on_admitted(state, num_missing_tokens, is_loading=bool(num_tokens))
         if num_tokens and num_tokens % (state.hash_block_size * cache.alignment) == 0:
             tables = blocks.blocks
             wanted = {each.id: compat.held_blocks(tables[each.id], each.group, start, end) for each in cache.groups}
@@ -75,6 +81,7 @@ class LoadPlanner:
             self._claims.on_failed(load.state)
             num_kept_blocks = outcome.num_blocks if job.may_keep_head else 0
             num_tokens = num_tokens * num_kept_blocks // max(job.num_blocks, 1)
+        self._handoffs.on_load_ended(load.state, load.num_tokens - num_tokens)
         # The last token of a whole hit is computed.
         most_tokens = load.state.request.num_tokens - load.state.num_local_tokens - 1
         num_tokens = max(num_tokens - compat.num_replayed_tokens(self._cache_config), 0)

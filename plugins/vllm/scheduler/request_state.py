@@ -35,6 +35,8 @@ class RequestState:
     may_save: bool = True
     num_holds: int = 0  # Its saves that hold blocks.
     weights_report: int = 0  # The workers' last report of their weights when it was admitted.
+    is_for_decoder: bool = False  # Another engine will load its prompt, and go on.
+    is_prefilled: bool = False  # Another engine has computed its prompt, which it has yet to load.
 
     # Its progress. A preemption starts it over, with a new lookup and new saves.
     num_preemptions: int = 0

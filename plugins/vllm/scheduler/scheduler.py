@@ -12,6 +12,7 @@ from .. import compat, patches
 from ..log import explain
 from ..metadata import ConnectorMetadata, WorkerHandshake, WorkerMetadata
 from .block_holds import BlockHolds
+from .handoffs import Handoffs
 from .handshake import Handshake
 from .job_tracker import InflightLoad, InflightSave, JobTracker
 from .kv_events import KVEventPublisher
@@ -35,10 +36,11 @@ class ConnectorScheduler:
         self._jobs = JobTracker(compat.num_ranks(config))
         self._events = KVEventPublisher(config)
         self._claims = PrefillClaims(config, cache_config, settings)
-        self._loads = LoadPlanner(config, cache_config, self._jobs, self._claims, stats)
         self._holds = BlockHolds(config)
         self._saves = SavePlanner(config, self._jobs, self._holds, self._events, stats)
         self._resets = Resets(settings, self._jobs, self._holds)
+        self.handoffs = Handoffs(config, stats)
+        self._loads = LoadPlanner(config, cache_config, self._jobs, self._claims, self.handoffs, stats)
         self._states: dict[str, RequestState] = {}
         self._admitted: list[RequestState] = []  # In the step that is being built.
         self._metadata = ConnectorMetadata(step=1, follows_idle=True)  # Of that step.
@@ -92,6 +94,7 @@ class ConnectorScheduler:
             state = self._admission.admit(request, cache)
             state.weights_report = self._weights.report_number
             self._states[request.request_id] = state
+            self.handoffs.classify(state)
         if not self._admission.is_ready(state):
             return None
         state.start_over_if_preempted()
@@ -108,9 +111,12 @@ class ConnectorScheduler:
             self._admitted.append(state)
         self._loads.on_allocated(state, blocks, num_tokens)
 
-    def on_finished(self, request: Any) -> None:
+    def on_finished(self, request: Any) -> dict[str, Any] | None:
+        """Return the `kv_transfer_params` of the request's reply."""
+        state = self._states.get(request.request_id)
         self._weights.on_finished(request)
         self._forget(request)
+        return self.handoffs.on_finished(state) if state else None
 
     def _forget(self, request: Any) -> None:
         state = self._states.pop(request.request_id, None)

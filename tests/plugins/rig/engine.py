@@ -51,6 +51,7 @@ class Result:
         self.expected = sequence.tokens[sequence.num_prompt_tokens :][: request.max_tokens].tolist()
         self.tokens = []
         self.finish_reason = None  # then "length", "abort" or "error"
+        self.kv_transfer_params = None  # of its reply
 
     @property
     def num_preemptions(self):
@@ -223,6 +224,7 @@ class Engine:
                 result.tokens += output.new_token_ids
                 assert result.tokens == result.expected[: len(result.tokens)], f"{result.id} got a wrong token."
                 if output.finished:
+                    result.kv_transfer_params = output.kv_transfer_params
                     self._finish(result.id, str(output.finish_reason))
         return ran_model
 

@@ -1,0 +1,56 @@
+"""Prefill and decode on two engines of one host. A router sends the request to each in turn.
+
+It marks the prefill with `do_remote_decode`, and copies our part of the reply into the decoder's request.
+"""
+
+from typing import Any
+
+from vllm.v1.request import RequestStatus
+
+from mooncake_conn.client import Stats
+
+from .request_state import RequestState
+
+PREFILL_PARAMETER = "do_remote_decode"
+DECODE_PARAMETER = "mooncake_conn_prefilled"
+
+
+class Handoffs:
+    def __init__(self, config: Any, stats: Stats) -> None:
+        self._is_producer: bool = config.kv_transfer_config.is_kv_producer
+        self._stats = stats
+        self.is_enabled = True  # Under a MultiConnector, the handoff is another connector's.
+
+    def classify(self, state: RequestState) -> None:
+        params = state.request.kv_transfer_params
+        if self.is_enabled and isinstance(params, dict):
+            state.is_for_decoder = self._is_producer and bool(params.get(PREFILL_PARAMETER))
+            state.is_prefilled = bool(params.get(DECODE_PARAMETER))
+
+    def on_admitted(self, state: RequestState, num_missing_tokens: int, *, is_loading: bool) -> None:
+        """`num_missing_tokens` are in blocks that a hit could have had, and that the request must compute."""
+        if state.is_for_decoder:
+            state.cache.reserve(state.prefix)
+        elif state.is_prefilled:
+            self._stats.count_handoff()
+            self._stats.count_recomputed(num_missing_tokens)
+            if not is_loading:
+                self._end(state)
+
+    def on_load_ended(self, state: RequestState, num_lost_tokens: int) -> None:
+        if state.is_prefilled:
+            self._stats.count_recomputed(num_lost_tokens)
+            self._end(state)
+
+    def on_finished(self, state: RequestState) -> dict[str, Any] | None:
+        """Return the `kv_transfer_params` of the request's reply."""
+        if not state.is_for_decoder or not state.is_admitted:
+            return None
+        if state.request.status == RequestStatus.FINISHED_ABORTED:
+            state.cache.unreserve(state.prefix)
+            return None
+        return {DECODE_PARAMETER: True}
+
+    def _end(self, state: RequestState) -> None:
+        state.is_prefilled = False  # After a preemption it is an ordinary request.
+        state.cache.unreserve(state.prefix)

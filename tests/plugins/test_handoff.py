@@ -1,0 +1,91 @@
+"""A prefill engine and a decoder on one pool, with the parameters that a router passes between them."""
+
+import pytest
+
+from mooncake_conn import Pool
+from mooncake_conn.client import prefix_claim
+from mooncake_conn.pool import claims
+from tests.plugins.rig import multi_connector, prompt
+from tests.plugins.support import counts, faults, hit, only_warning, segments, serve
+
+SMALL_POOL = {"capacity": "1MiB"}  # About 100 blocks.
+
+
+@pytest.fixture(autouse=True)
+def endless_patience(monkeypatch):
+    monkeypatch.setattr(prefix_claim, "HANDOFF_GRACE_SECONDS", 600)
+    monkeypatch.setattr(claims, "STOPPED_AFTER_SECONDS", 600)
+
+
+def prefill(engine, tokens):
+    """Steps until the reply leaves, and returns the options of the decoder's request."""
+    result = engine.add(tokens, extra_args={"kv_transfer_params": {"do_remote_decode": True}})
+    while result.finish_reason is None:
+        engine.step()
+    return {"extra_args": {"kv_transfer_params": result.kv_transfer_params}}
+
+
+def handoffs(engine):
+    return counts(engine)["handoffs"], counts(engine)["handoff_recomputed_tokens"]
+
+
+@pytest.mark.parametrize("length", [40, 1003])
+@pytest.mark.parametrize("shape", [pytest.param("full", marks=pytest.mark.every_release), "sliding", "hybrid"])
+def test_the_decoder_waits_for_delayed_saves(make_engine, use_staging, shape, length):
+    decoder = make_engine(role="kv_consumer", shape=shape)
+    gate = use_staging()
+    producer = make_engine(role="kv_producer", shape=shape, max_batch_tokens=1024)
+    gate.clear()
+    result = decoder.add(prompt(length), 3, **prefill(producer, prompt(length)))
+    assert not decoder.step()
+    gate.set()
+    producer.run()
+    decoder.run()
+    assert (result.tokens, result.reused) == (result.expected, length // 16 * 16)
+    assert (handoffs(decoder), faults(decoder)) == ((1, 0), {})
+
+
+@pytest.mark.parametrize("was_stored", [False, True])
+def test_other_traffic_evicts_a_prompt_only_after_its_decoder_has_it(make_engine, was_stored):
+    producer, decoder, other = (make_engine(SMALL_POOL, role=role) for role in ("kv_both", "kv_consumer", "kv_both"))
+    if was_stored:
+        serve(other, prompt(500))
+    options = prefill(producer, prompt(500))
+    for seed in range(1, 13):
+        serve(other, prompt(400, seed))
+    assert hit(decoder, prompt(500), **options) == 496
+    assert handoffs(decoder) == (1, 0)
+    for seed in range(13, 25):
+        serve(other, prompt(400, seed))
+    assert hit(decoder, prompt(500)) == 0
+
+
+def test_an_aborted_prefill_reserves_nothing(make_engine):
+    producer = make_engine(SMALL_POOL, max_batch_tokens=256)
+    result = producer.add(prompt(500), extra_args={"kv_transfer_params": {"do_remote_decode": True}})
+    producer.step()
+    producer.abort(result.id)
+    for seed in range(1, 13):
+        serve(producer, prompt(400, seed))
+    assert hit(producer, prompt(500)) == 0
+
+
+@pytest.mark.parametrize("loss", ["cleared", "damaged"])
+def test_a_decoder_that_must_recompute_says_so(make_engine, pool_name, loss):
+    producer, decoder = make_engine(role="kv_producer"), make_engine(role="kv_consumer")
+    options = prefill(producer, prompt(100))
+    if loss == "cleared":
+        with Pool(pool_name) as pool:
+            pool.clear()
+    else:
+        segments(pool_name, prompt(100), 2)[0].unlink()
+    num_loaded = 0 if loss == "cleared" else 32
+    assert hit(decoder, prompt(100), **options) == num_loaded
+    assert handoffs(decoder) == (1, 96 - num_loaded)
+    if loss == "cleared":
+        assert "96 of its tokens are computed again" in only_warning(decoder)
+
+
+def test_beside_another_connector_the_reply_is_left_to_that_one(make_engine, pool_name):
+    engine = make_engine(connector=multi_connector(("MooncakeShmConnector", {"pool": pool_name})))
+    assert prefill(engine, prompt(100)) == {"extra_args": {"kv_transfer_params": None}}
