@@ -8,6 +8,7 @@ BENCHMARKS = (
     "mooncake_store",
     "engine",
     "peers",
+    "fan_out",
     "chat",
     "eviction",
     "scheduler",
