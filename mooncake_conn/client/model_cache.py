@@ -14,7 +14,7 @@ from ..pool.shadows import Demand
 from ..pool.slots import Slots
 from ..pool.store import Store
 from ..pool.table import ROW, Integers, Table
-from . import reservations
+from . import reservations, tails
 from .layout import GroupLayout, ModelLayout, Transfer
 from .pace import Pace
 from .prefetch import Prefetch, Prefetcher
@@ -34,6 +34,7 @@ class SavePlan:
     prefix: Prefix
     transfers: list[Transfer]
     start: int  # Where in the prefix its blocks begin.
+    is_tail: bool = False
 
 
 class ModelCache:
@@ -44,7 +45,9 @@ class ModelCache:
     ) -> None:
         self.namespace = namespace
         self.groups = layout.groups
-        self.alignment = layout.alignment  # A hit ends on a multiple of this.
+        self.alignment = layout.alignment  # A hit of whole blocks ends on a multiple of this.
+        self.has_tails = tails.can_have_tails(layout.groups, layout.alignment)
+        self.hit_unit = 1 if self.has_tails else layout.alignment  # Any hit ends on a multiple of this.
         self.is_closed = False
         self._store = store
         self._prefetcher = prefetcher
@@ -75,7 +78,7 @@ class ModelCache:
         end = self._store.longest_hit(prefix.index, prefix.keys, start, limit - limit % self.alignment)
         while end % self.alignment and end > start:  # The index knows only the groups' own boundaries.
             end = self._store.longest_hit(prefix.index, prefix.keys, start, end - end % self.alignment)
-        return end
+        return tails.longest_hit(self._store, prefix, start, end, limit) if self.has_tails else end
 
     def prefetch(self, prefix: Prefix, start: int, limit: int, *, may_write: bool) -> Prefetch | None:
         """Start to copy the longest hit from the tiers into the pool. Return None if that is not worth waiting for.
@@ -83,7 +86,10 @@ class ModelCache:
         Give the result of `match` as `start`, so that the mover looks only at what is missing.
         With `may_write`, the tiers also get the blocks of this prefix that they lack.
         """
-        return self._prefetcher.start(prefix, start, limit, may_write=may_write)
+        limit -= limit % self.alignment  # The tiers have only whole blocks.
+        if start >= limit:
+            return None
+        return self._prefetcher.start(prefix, start - start % self.alignment, limit, may_write=may_write)
 
     def touch(self, prefix: Prefix, end: int, prompt_end: int, demand: Demand | None = None) -> None:
         """Tell eviction of a new request that has its first `end` blocks. Its prompt could hit up to `prompt_end`.
@@ -113,6 +119,29 @@ class ModelCache:
             if slots:
                 return self._plan_load(slots.table, prefix, blocks)
         return []
+
+    def plan_tail_load(self, prefix: Prefix, end: int, block_ids: Mapping[int, int]) -> list[Transfer]:
+        """Return the transfers that fill each group's block in which a hit ends. Return none if one has gone."""
+        with self._store.attempt() as slots:
+            if slots:
+                prefix.touch_tail(slots.table, end)
+                found = list(zip(self.groups, tails.locate(slots.table, prefix, end), strict=True))
+                if all(index >= 0 for _, index in found):
+                    return [tails.transfer(each, index, prefix, end, block_ids[each.id], None) for each, index in found]
+        return []
+
+    def plan_tail_save(self, prefix: Prefix, end: int, block_ids: Mapping[int, int]) -> SavePlan | None:
+        """After `plan_save`, choose of each group's block in which `end` lies the ones that the pool lacks."""
+        with self._store.attempt() as slots:
+            if slots:
+                prefix.touch_tail(slots.table, end)
+                transfers = [
+                    tails.transfer(each, 0, prefix, end, block_ids[each.id], prefix.priorities([end - 1]))
+                    for each, index in zip(self.groups, tails.locate(slots.table, prefix, end), strict=True)
+                    if index < 0 and (prefix.namespace, each.id, prefix.hashes[end - 1]) not in self._saving
+                ]
+                return self._open_save(SavePlan(prefix, transfers, end - 1, is_tail=True)) if transfers else None
+        return None
 
     def plan_save(
         self, prefix: Prefix, blocks: Mapping[int, BlockIds], start: int, end: int, prompt_end: int | None
@@ -221,7 +250,7 @@ class ModelCache:
         return total
 
     def _offer(self, plan: SavePlan) -> None:
-        if not self._prefetcher.has_tiers:
+        if not self._prefetcher.has_tiers or plan.is_tail:
             return
         layouts = {layout.id: layout for layout in self.groups}
         for transfer in plan.transfers:

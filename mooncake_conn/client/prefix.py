@@ -66,6 +66,11 @@ class Prefix:
         self._touch(table, end, prompt_end)
         self._note(slots, None)
 
+    def touch_tail(self, table: Table, end: int) -> None:
+        """Protect the blocks with which a hit ends inside a block."""
+        for layouts in self.index.layouts:
+            self._refresh(table, layouts, slice(end - 1, end))
+
     def priorities(self, positions: Sequence[int]) -> Priorities:
         """Return the rank of the blocks at these positions."""
         tick, stamps = self._chain.priorities(positions)

@@ -49,7 +49,7 @@ class _Wait:
 
 
 class PrefixClaim:
-    """One request's part in this. Comes from `ModelCache.new_claim`. Call `close` when it ends or is preempted."""
+    """One request's part in this. Comes from `ModelCache.new_claim`. The host must release what it holds."""
 
     def __init__(
         self, cache: "ModelCache", board: ClaimBoard, stats: Stats, prefix: Prefix, pace: Pace, *, is_handoff: bool
@@ -120,6 +120,11 @@ class PrefixClaim:
             return True
         return self._keep_waiting(self._cache.match(self._prefix, self._start, self._limit))
 
+    def stop_waiting(self) -> None:
+        if self._wait:
+            self._stats.count_wait_ended(time.monotonic() - self._wait.started, 0, None)
+            self._wait = None
+
     # Leading.
 
     def hold(self, end: int, stored_end: int) -> None:
@@ -145,14 +150,6 @@ class PrefixClaim:
         while self._marks and self._marks[-1] > after:
             self._board.release(self._name(self._marks.pop()))
 
-    def close(self, num_planned: int) -> None:
-        """Stop waiting, and release all but the marks that are being saved. Go on calling `release_saved` for those."""
-        if self._wait:
-            self._stats.count_wait_ended(time.monotonic() - self._wait.started, 0, None)
-            self._wait = None
-        self.release(after=num_planned)
-        self.release_saved(num_planned)
-
     # Marks.
 
     def _least_overlap(self) -> int:
@@ -160,7 +157,7 @@ class PrefixClaim:
 
     def _own_marks(self, first: int, stored_end: int) -> list[int]:
         """Return the marks from `first` on of a request that stores up to `stored_end`."""
-        last = stored_end - stored_end % self._cache.alignment
+        last = stored_end - stored_end % self._cache.hit_unit
         if last < first:
             return []
         if self._is_recurrent:
@@ -170,8 +167,8 @@ class PrefixClaim:
     def _claimed_stretch(self, first: int) -> Sequence[int]:
         """Return the marks from `first` on that other engines hold, up to where their prompts part from ours."""
         if self._is_recurrent:
-            alignment = self._cache.alignment
-            states = range(self._limit - self._limit % alignment, first - 1, -alignment)[:MAX_PROBED_STATES]
+            unit = self._cache.hit_unit
+            states = range(self._limit - self._limit % unit, first - 1, -unit)[:MAX_PROBED_STATES]
             return next(([mark] for mark in states if self._is_claimed(mark)), [])
         marks = self._own_marks(first, self._limit)
         if not marks or not self._is_claimed(marks[0]):
@@ -188,7 +185,8 @@ class PrefixClaim:
         return self._board.holder(self._name(mark)) is not None
 
     def _is_stored(self, mark: int) -> bool:
-        return self._cache.match(self._prefix, mark - self._cache.alignment, mark) == mark
+        block_start = (mark - 1) // self._cache.alignment * self._cache.alignment
+        return self._cache.match(self._prefix, block_start, mark) == mark
 
     # The wait.
 

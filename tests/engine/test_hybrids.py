@@ -74,3 +74,19 @@ def test_a_recurrent_model_without_prefix_caching_is_told_the_fix(start_engine, 
     assert_served(engine, prompt, engine.generate(prompt), 0)
     (warning,) = engine.messages()
     assert "--enable-prefix-caching" in warning
+
+
+def test_a_finer_match_unit_hits_as_far_as_vllms_own_cache(start_engine, qwen_next, pool_dir):
+    first, second = (start_engine(qwen_next, {"directory": pool_dir}, prefix_match_unit=16) for _ in range(2))
+    prompt = random_prompt(2 * first.block_size + 70)
+    cold = first.generate(prompt)
+    own_hit = first.generate(prompt).num_cached_tokens
+    assert own_hit == 2 * first.block_size + 64
+    assert_served(second, prompt, cold, own_hit)
+    next_turn = prompt + random_prompt(first.block_size, seed=1)
+    second.reset_prefix_cache()
+    before = second.counts()
+    answer = second.generate(next_turn)
+    assert (second.counts() - before)["hit_tokens"] == own_hit
+    # In bfloat16 the ends of the steps change the rounding, so compare with vLLM's own hit on the same state.
+    assert_same_answer(first.generate(next_turn, extra_args={"kv_transfer_params": {"max_load_tokens": 0}}), answer)

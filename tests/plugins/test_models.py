@@ -144,11 +144,6 @@ def test_a_model_that_replays_needs_prefix_caching(make_engine, pool_name):
     assert_serves_without_the_cache(engine, pool_name, "replays", "--enable-prefix-caching")
 
 
-def test_hashes_finer_than_blocks_share_whole_blocks(make_engine):
-    options = {"shape": "hybrid", "engine_args": {"prefix_match_unit": 8}}
-    assert [hit(make_engine(**options), prompt(70)) for _ in range(2)] == [0, 64]
-
-
 @pytest.mark.parametrize("async_scheduling", [False, True])
 def test_ngram_speculation_saves_no_draft_and_shares_with_a_plain_engine(make_engine, async_scheduling):
     speculation = "ngram_gpu" if async_scheduling else "ngram"

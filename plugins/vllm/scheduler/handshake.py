@@ -18,6 +18,8 @@ from ..launch import SERVER_PORT
 from ..metadata import WorkerHandshake
 
 MAX_TOLD_PROBLEMS = 20
+HUGE_BLOCK_TOKENS = 256
+SUGGESTED_MATCH_UNIT = 16
 
 _RANDOM_SEED = re.compile("[0-9a-f]{64}")
 
@@ -185,6 +187,19 @@ class Handshake:
         seed = self._seed.digest if self._seed.is_reproducible else "random"
         return self._facts | {ALGORITHM_FACT: self._algorithm, SEED_FACT: seed}
 
+    def _suggest_finer_hits(self) -> str:
+        block_size = self._cache_config.hash_block_size
+        is_hybrid = any(each.is_recurrent for each in self._groups)
+        can_be_finer = all(
+            each.group.stride == 1 and (each.is_recurrent or not each.group.window) for each in self._groups
+        )
+        if not (is_hybrid and can_be_finer) or block_size < HUGE_BLOCK_TOKENS:
+            return ""
+        return (
+            f"A hit ends on a multiple of {block_size} tokens. For longer hits, give every engine "
+            f"--prefix-match-unit {math.gcd(block_size, SUGGESTED_MATCH_UNIT)}."
+        )
+
     def _engine_info(self) -> EngineInfo:
         model_config = self._config.model_config
         return EngineInfo(
@@ -196,7 +211,7 @@ class Handshake:
             is_reproducible=self._seed.is_reproducible,
             media_path=model_config.model if model_config.multimodal_config else None,
             fixes=FIXES,
-            remark=self.remark,
+            remark=f"{self.remark} {self._suggest_finer_hits()}".strip(),
             port=getattr(model_config, SERVER_PORT, None),
             data_parallel_rank=self._config.parallel_config.data_parallel_index or None,
         )

@@ -1,8 +1,9 @@
 """Answers vLLM's lookups, and turns each hit that vLLM accepts into a load."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from mooncake_conn.client import Demand, Outcome, Stats
+from mooncake_conn.client import Demand, Outcome, Stats, Transfer
 
 from .. import compat
 from .handoffs import Handoffs
@@ -65,13 +66,12 @@ class LoadPlanner:
         demand = Demand(start, state.request.num_tokens - state.num_local_tokens, state.hash_block_size)
         cache.touch(state.update_prefix(), end, state.prompt_end, demand)
         self._claims.on_admitted(state, end)
-        num_missing_tokens = max(self._longest_usable_hit(state) - end, 0) * state.hash_block_size
+        full_end = self._longest_usable_hit(state) // cache.alignment * cache.alignment
+        num_missing_tokens = max(full_end - end, 0) * state.hash_block_size
         self._handoffs.on_admitted(state, num_missing_tokens, is_loading=bool(num_tokens))
-        if num_tokens and num_tokens % (state.hash_block_size * cache.alignment) == 0:
-            tables = blocks.blocks
-            wanted = {each.id: compat.held_blocks(tables[each.id], each.group, start, end) for each in cache.groups}
+        if num_tokens and num_tokens % (state.hash_block_size * cache.hit_unit) == 0:
             job.may_keep_head = self._num_groups == 1 and self._is_all_full_attention(state)
-            job.transfers = cache.plan_load(state.prefix, wanted)
+            job.transfers = _plan_load(state, blocks.blocks, start, end)
             self._siblings.add(state, start, end)
 
     def on_load_ended(self, load: InflightLoad, outcome: Outcome) -> None:
@@ -99,7 +99,22 @@ class LoadPlanner:
             num_tokens -= 1  # vLLM steps back one token from a whole hit, which only full attention can follow.
         num_tokens = min(num_tokens, state.num_local_tokens + state.max_load_tokens)
         limit: int = min(state.length, num_tokens // state.hash_block_size)
-        return limit - limit % state.cache.alignment
+        return limit - limit % state.cache.hit_unit
 
     def _is_all_full_attention(self, state: RequestState) -> bool:
         return sum(each.group.window is None for each in state.cache.groups) == self._num_groups
+
+
+def _plan_load(state: RequestState, tables: Sequence[Sequence[Any]], start: int, end: int) -> list[Transfer]:
+    """Return the transfers for a hit, or none if a block has gone."""
+    cache = state.cache
+    last_index, tail_length = divmod(end, cache.alignment)
+    # A tail has its own recurrent state.
+    groups = [each for each in cache.groups if not (tail_length and each.is_recurrent)]
+    wanted = {each.id: compat.held_blocks(tables[each.id], each.group, start, end) for each in groups}
+    transfers = cache.plan_load(state.prefix, wanted)
+    if not tail_length or (any(wanted.values()) and not transfers):
+        return transfers
+    block_ids = {each.id: tables[each.id][last_index].block_id for each in cache.groups}
+    tail = cache.plan_tail_load(state.prefix, end, block_ids)
+    return transfers + tail if tail else []

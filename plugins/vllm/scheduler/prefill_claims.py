@@ -72,9 +72,9 @@ class PrefillClaims:
         self._timed_steps = deque(step for step in self._timed_steps if step.state is not state)
         self._waiters.pop(state, None)
         if state in self._claims:
-            self._claims.pop(state).close(state.num_planned)
-        if state in self._leaders and not self._leaders[state].is_held:
-            del self._leaders[state]
+            self._claims.pop(state).stop_waiting()
+        if state in self._leaders:
+            self._release_settled(state)
 
     # Each step.
 
@@ -86,14 +86,8 @@ class PrefillClaims:
 
     def release_settled(self) -> None:
         """Release what is saved, and what will not be."""
-        for state, claim in list(self._leaders.items()):
-            was_preempted = state.num_preemptions != state.request.num_preemptions
-            if state.is_admitted and state.may_save and not was_preempted:
-                claim.release_saved(state.num_planned)
-            else:
-                claim.release()
-            if not claim.is_held:
-                del self._leaders[state]
+        for state in list(self._leaders):
+            self._release_settled(state)
 
     def nap(self, core: Any, *, has_jobs: bool) -> None:
         """Sleep while the engine has nothing to do but wait for others.
@@ -117,6 +111,21 @@ class PrefillClaims:
                 break
             time.sleep(NAP_SECONDS)
         self._num_idle_steps = 0
+
+    def _release_settled(self, state: RequestState) -> None:
+        claim = self._leaders[state]
+        request = state.request
+        num_planned = state.num_planned
+        if state.cache.has_tails:  # vLLM offers a tail one step after it has computed it.
+            num_planned = min(num_planned, (request.num_computed_tokens - 1) // state.hash_block_size)
+        was_preempted = state.num_preemptions != request.num_preemptions
+        if was_preempted or not state.is_admitted or not state.may_save:
+            claim.release()
+        elif request.is_finished():
+            claim.release(after=num_planned)
+        claim.release_saved(num_planned)
+        if not claim.is_held:
+            del self._leaders[state]
 
     def _claim_of(self, state: RequestState) -> PrefixClaim:
         if state not in self._claims:

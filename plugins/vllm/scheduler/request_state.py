@@ -48,6 +48,7 @@ class RequestState:
     prefetch: Prefetch | None = None
     num_planned: int = 0  # The blocks before this have been considered for saving.
     num_announced: int = 0
+    copied_block_index: int | None = None  # The block that began as a copy of another request's.
 
     @property
     def length(self) -> int:

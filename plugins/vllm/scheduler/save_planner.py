@@ -13,13 +13,20 @@ from .boundary_states import BoundaryStates
 from .job_tracker import InflightSave, JobTracker
 from .kv_events import KVEventPublisher
 from .request_state import RequestState
+from .tail_offers import TailOffers
 
 
 class SavePlanner:
     """A save names blocks that have their final KV after this step. On a GPU it holds them until it has ended."""
 
     def __init__(
-        self, config: Any, jobs: JobTracker, holds: BlockHolds, events: KVEventPublisher, stats: Stats
+        self,
+        config: Any,
+        cache_config: Any,
+        jobs: JobTracker,
+        holds: BlockHolds,
+        events: KVEventPublisher,
+        stats: Stats,
     ) -> None:
         self._config = config
         self._jobs = jobs
@@ -28,11 +35,13 @@ class SavePlanner:
         self._stats = stats
         self._cache_manager: Any = None
         self._boundary_states = BoundaryStates()
+        self._tails = TailOffers(cache_config)
         self._doubt_until: float = 0  # The last step in which a hit in vLLM's own cache may be garbage.
 
     def bind(self, cache_manager: Any) -> None:
         self._cache_manager = cache_manager
         self._boundary_states.block_pool = cache_manager.block_pool
+        self._tails.block_pool = cache_manager.block_pool
 
     def plan(
         self, output: Any, states: Mapping[str, RequestState], admitted: Sequence[RequestState], step: int
@@ -54,6 +63,10 @@ class SavePlanner:
             elif not blocks:
                 continue
             self._start_save(state, blocks, end)
+        for tail in self._tails.take(output, states, admitted):
+            plan = tail.state.cache.plan_tail_save(tail.state.update_prefix(), tail.end, tail.block_ids)
+            if plan:
+                self._start_job(tail.state, plan, plan.start, tail.end)
 
     def on_save_ended(self, save: InflightSave, outcome: Outcome) -> None:
         state = save.state

@@ -37,7 +37,7 @@ class ConnectorScheduler:
         self._events = KVEventPublisher(config)
         self._claims = PrefillClaims(config, cache_config, settings)
         self._holds = BlockHolds(config)
-        self._saves = SavePlanner(config, self._jobs, self._holds, self._events, stats)
+        self._saves = SavePlanner(config, cache_config, self._jobs, self._holds, self._events, stats)
         self._resets = Resets(settings, self._jobs, self._holds)
         self.handoffs = Handoffs(config, stats)
         self._loads = LoadPlanner(config, cache_config, self._jobs, self._claims, self.handoffs, stats)
