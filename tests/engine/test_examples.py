@@ -48,8 +48,10 @@ def test_the_demo_shares_with_an_empty_hub_cache_and_cleans_up(llama, tmp_path):
         command = (sys.executable, ROOT / "examples/demo.py", "--model", hub.NAME)
         with started(*command, env=variables | {"PYTHONHASHSEED": 1}) as demo:
             output = finish(demo)
-    assert re.findall(r"reused: ([\d,]+) of 2,048 tokens", output) == ["0", "2,047"]
-    assert len(re.findall(r"first token: \d+\.\d+ s", output)) == 2
+    reused = re.findall(r"reused: ([\d,]+) of 2,048 tokens", output)
+    assert sorted(reused[:2]) == reused[2:] == ["0", "2,047"]
+    assert "together they computed 2,049 tokens" in output
+    assert len(re.findall(r"first token: \d+\.\d+ s", output)) == 4
     assert "The answers agree" in output and "Block hashes are not reproducible: xxhash" in output
     assert not pools(re.search(r"pool '(demo-\w+)'", output)[1])
 
@@ -58,11 +60,11 @@ def test_an_interrupted_demo_leaves_no_engine(llama):
     with started(sys.executable, ROOT / "examples/demo.py", "--model", llama.path) as demo:
         children = Path(f"/proc/{demo.pid}/task/{demo.pid}/children")
         next(line for line in demo.stdout if "starting vLLM" in line)
-        (engine,) = wait_until(lambda: children.read_text().split(), "the demo's engine")
+        engines = wait_until(lambda: children.read_text().split(), "the demo's engines")
         demo.terminate()
         output = finish(demo, status=1)
     assert "Interrupted" in output and "Traceback" not in output
-    assert not Path(f"/proc/{engine}").exists()
+    assert not any(Path(f"/proc/{engine}").exists() for engine in engines)
 
 
 def test_two_replicas_share_and_clean_up(llama):
