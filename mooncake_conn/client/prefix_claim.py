@@ -125,7 +125,7 @@ class PrefixClaim:
             self._stats.count_wait_ended(time.monotonic() - self._wait.started, 0, None)
             self._wait = None
 
-    # Leading.
+    # Holding.
 
     def hold(self, end: int, stored_end: int) -> None:
         """Claim what an admitted request will compute and store, from `end` to `stored_end`."""

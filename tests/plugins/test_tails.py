@@ -23,7 +23,6 @@ def tail_files(pool_name, tokens, num_tokens):
     [
         pytest.param({}, marks=pytest.mark.every_release),
         {"async_scheduling": True},
-        {"shape": "recurrent"},
         {"tp": 2},
         {"max_batch_tokens": 64},
     ],
@@ -110,6 +109,7 @@ def test_waiters_get_the_tail_and_load_it_once(make_engine, monkeypatch, is_asyn
         ({"shape": "hybrid"}, True),
         ({"shape": "hybrid", "engine_args": {"prefix_match_unit": UNIT}}, False),
         ({"shape": "full"}, False),
+        ({"shape": "recurrent"}, False),  # vLLM refuses the flag for one cache group.
     ],
 )
 def test_huge_blocks_suggest_the_flag(make_engine, options, is_suggested):

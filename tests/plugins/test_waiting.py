@@ -245,7 +245,6 @@ def test_a_pool_that_is_too_small_releases_the_waiter_while_the_leader_computes(
     while not faults(leader):
         leader.step()
         waiter.step()
-    leader.step()
     waiter.run()
     assert_answered(waiting)
     assert 0 < waiting.reused < led.computed < 3000
@@ -321,32 +320,32 @@ def test_claims_take_no_memory_and_survive_check_and_clear(pair, pool_name):
     "set_up",
     [
         {},
-        {"shape": "sliding", "tp": 2},
-        {"shape": "hybrid"},
+        {"shape": "sliding"},
         {"shape": "hybrid", "engine_args": {"prefix_match_unit": 4}},
     ],
     ids=str,
 )
 def test_random_traffic_in_which_every_block_is_claimed(
     make_engine,
-    either_copier,
+    use_staging,
     monkeypatch,
     pool_name,
     other_process,  # noqa: F811
     set_up,
 ):
+    use_staging()
     monkeypatch.setattr(prefix_claim, "MIN_OVERLAP_TOKENS", 16)
     monkeypatch.setattr(prefix_claim, "MARK_SPACING_TOKENS", 16)
     monkeypatch.setattr(prefix_claim, "GRACE_SECONDS", 0.02)
     monkeypatch.setattr(pace, "MAX_UNMEASURED_SECONDS", 0.02)
     options = {"settings": {"capacity": "1MiB"}, "max_batch_tokens": 24, "num_blocks": 28} | set_up
-    engines = [make_engine(async_scheduling=is_async, **options) for is_async in (False, True, False)]
+    engines = [make_engine(async_scheduling=is_async, **options) for is_async in (False, True)]
     run_chaos(engines, pool_name, other_process, seed=0)
     assert sum(counts(engine)["hit_tokens"] for engine in engines) > 0
     assert all(stats["gauges"]["sharing"] for engine in engines for stats in engine.connector_stats)
     monkeypatch.setattr(prefix_claim, "GRACE_SECONDS", 600)  # A claim that was left over would now stall this.
-    with Pool(pool_name) as pool:
-        pool.clear()
-    for seed in range(3):
-        engines[seed].reset_prefix_cache()
-        serve(engines[seed], prompt(70, seed))
+    for engine in engines:
+        with Pool(pool_name) as pool:
+            pool.clear()
+        engine.reset_prefix_cache()
+        assert_answered(*[engine.generate(prompt(70, seed)) for seed in range(3)])

@@ -189,7 +189,7 @@ class Handshake:
 
     def _suggest_finer_hits(self) -> str:
         block_size = self._cache_config.hash_block_size
-        is_hybrid = any(each.is_recurrent for each in self._groups)
+        is_hybrid = len(self._groups) > 1 and any(each.is_recurrent for each in self._groups)
         can_be_finer = all(
             each.group.stride == 1 and (each.is_recurrent or not each.group.window) for each in self._groups
         )

@@ -31,7 +31,7 @@ class PrefillClaims:
         self._pace = Pace(cache_config.hash_block_size, config.model_config.get_hidden_size())
         self._claims: dict[RequestState, PrefixClaim] = {}
         self._waiters: dict[RequestState, PrefixClaim] = {}
-        self._leaders: dict[RequestState, PrefixClaim] = {}  # With finished requests whose saves are under way.
+        self._holders: dict[RequestState, PrefixClaim] = {}  # With finished requests whose saves are under way.
         self._timed_steps: deque[_TimedStep] = deque()
         self._last_step_ended = 0.0
         self._num_idle_steps = 0
@@ -52,7 +52,7 @@ class PrefillClaims:
         if hit_end is None:
             self._waiters[state] = claim
         elif claim.is_held:
-            self._leaders[state] = claim
+            self._holders[state] = claim
         return hit_end
 
     def on_admitted(self, state: RequestState, hit_end: int) -> None:
@@ -60,12 +60,12 @@ class PrefillClaims:
             claim = self._claim_of(state)
             claim.hold(hit_end, self._stored_end(state))
             if claim.is_held:
-                self._leaders[state] = claim
+                self._holders[state] = claim
 
     def on_failed(self, state: RequestState) -> None:
-        """A load has failed, so the request will not reach what it has claimed soon."""
-        if state in self._leaders:
-            self._leaders.pop(state).release()
+        """A load or a save has failed, so the pool will not get what the request has claimed soon."""
+        if state in self._holders:
+            self._holders.pop(state).release()
 
     def on_finished(self, state: RequestState) -> None:
         self._end_timed_steps()
@@ -73,7 +73,7 @@ class PrefillClaims:
         self._waiters.pop(state, None)
         if state in self._claims:
             self._claims.pop(state).stop_waiting()
-        if state in self._leaders:
+        if state in self._holders:
             self._release_settled(state)
 
     # Each step.
@@ -86,7 +86,7 @@ class PrefillClaims:
 
     def release_settled(self) -> None:
         """Release what is saved, and what will not be."""
-        for state in list(self._leaders):
+        for state in list(self._holders):
             self._release_settled(state)
 
     def nap(self, core: Any, *, has_jobs: bool) -> None:
@@ -113,7 +113,7 @@ class PrefillClaims:
         self._num_idle_steps = 0
 
     def _release_settled(self, state: RequestState) -> None:
-        claim = self._leaders[state]
+        claim = self._holders[state]
         request = state.request
         num_planned = state.num_planned
         if state.cache.has_tails:  # vLLM offers a tail one step after it has computed it.
@@ -125,7 +125,7 @@ class PrefillClaims:
             claim.release(after=num_planned)
         claim.release_saved(num_planned)
         if not claim.is_held:
-            del self._leaders[state]
+            del self._holders[state]
 
     def _claim_of(self, state: RequestState) -> PrefixClaim:
         if state not in self._claims:

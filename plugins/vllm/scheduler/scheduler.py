@@ -172,6 +172,8 @@ class ConnectorScheduler:
                 self._loads.on_load_ended(inflight, outcome)
             else:
                 self._saves.on_save_ended(inflight, outcome)
+                if outcome.reason and not inflight.gave_way and not inflight.is_spare:
+                    self._claims.on_failed(inflight.state)
         self._claims.release_settled()
 
     def on_bad_blocks(self) -> None:

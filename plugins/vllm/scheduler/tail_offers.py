@@ -28,10 +28,9 @@ class TailOffers:
 
     def take(self, output: Any, states: Mapping[str, RequestState], admitted: Sequence[RequestState]) -> Iterator[Tail]:
         """Yield the tails that can be copied after this step. Call this after the step's other saves are planned."""
-        for state in admitted:
-            num_copied_tokens = state.request.num_computed_tokens % _block_size(state)
-            is_copied = num_copied_tokens and not state.has_loaded
-            state.copied_block_index = state.request.num_computed_tokens // _block_size(state) if is_copied else None
+        for each in admitted:
+            block_index, num_hit_tokens = divmod(each.request.num_computed_tokens, _block_size(each))
+            each.copied_block_index = block_index if num_hit_tokens and not each.has_loaded else None
         block_state = output.kv_connector_block_state
         for request_id, listed in block_state.boundary_state_offloads.items():
             state = states.get(request_id)
