@@ -3,6 +3,7 @@
 import queue
 import threading
 import time
+from multiprocessing.pool import ThreadPool
 
 import pytest
 
@@ -12,7 +13,7 @@ from mooncake_conn.pool import claims
 from mooncake_conn.pool.audit import audit
 from tests.plugins.rig import HASHES_LOOKAHEAD, prompt
 from tests.plugins.support import assert_nothing_left, counts, faults, serve
-from tests.plugins.test_chaos import other_process, run_chaos  # noqa: F401
+from tests.plugins.test_chaos import run_chaos
 
 PROMPT = prompt(1100)
 WHOLE_BLOCKS = 1088
@@ -325,14 +326,7 @@ def test_claims_take_no_memory_and_survive_check_and_clear(pair, pool_name):
     ],
     ids=str,
 )
-def test_random_traffic_in_which_every_block_is_claimed(
-    make_engine,
-    use_staging,
-    monkeypatch,
-    pool_name,
-    other_process,  # noqa: F811
-    set_up,
-):
+def test_random_traffic_in_which_every_block_is_claimed(make_engine, use_staging, monkeypatch, pool_name, set_up):
     use_staging()
     monkeypatch.setattr(prefix_claim, "MIN_OVERLAP_TOKENS", 16)
     monkeypatch.setattr(prefix_claim, "MARK_SPACING_TOKENS", 16)
@@ -340,7 +334,8 @@ def test_random_traffic_in_which_every_block_is_claimed(
     monkeypatch.setattr(pace, "MAX_UNMEASURED_SECONDS", 0.02)
     options = {"settings": {"capacity": "1MiB"}, "max_batch_tokens": 24, "num_blocks": 28} | set_up
     engines = [make_engine(async_scheduling=is_async, **options) for is_async in (False, True)]
-    run_chaos(engines, pool_name, other_process, seed=0)
+    with ThreadPool(1) as evictor:
+        run_chaos(engines, pool_name, evictor, seed=0)
     assert sum(counts(engine)["hit_tokens"] for engine in engines) > 0
     assert all(stats["gauges"]["sharing"] for engine in engines for stats in engine.connector_stats)
     monkeypatch.setattr(prefix_claim, "GRACE_SECONDS", 600)  # A claim that was left over would now stall this.
