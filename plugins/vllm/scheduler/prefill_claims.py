@@ -121,7 +121,7 @@ class PrefillClaims:
         was_preempted = state.num_preemptions != request.num_preemptions
         if was_preempted or not state.is_admitted or not state.may_save:
             claim.release()
-        elif request.is_finished():
+        elif state not in self._claims:  # It has ended, so only the saves under way are still to come.
             claim.release(after=num_planned)
         claim.release_saved(num_planned)
         if not claim.is_held:
