@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..pool.eviction import GAP_SCALE, MAX_COUNT, POSITION_BITS
+from ..pool.eviction import GAP_SCALE, MAX_COUNT, POSITION_BITS, RESERVED_POSITION
 from ..pool.table import Field, Integers, Table, namespace_key
 from .prefix import Prefix
 
@@ -19,7 +19,8 @@ RESERVED_REQUESTS = 256  # Beyond the largest bonus that a popular block can hav
 def reserve(table: Table, prefix: Prefix) -> None:
     """Raise the rank of the prefix's blocks, both those in the pool and those that it has yet to save."""
     largest_bonus = math.log2(MAX_COUNT) * table.header[Field.GAP] / GAP_SCALE
-    prefix.reserved_rank = (int(largest_bonus) + RESERVED_REQUESTS) << POSITION_BITS
+    num_ticks = int(largest_bonus) + RESERVED_REQUESTS
+    prefix.reserved_rank = (num_ticks << POSITION_BITS) - RESERVED_POSITION
     rows = table.rows
     for slots, stamps in _stored_parts(table, prefix):
         rows.stamp[slots] = np.maximum(rows.stamp[slots], stamps)

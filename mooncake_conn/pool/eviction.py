@@ -14,6 +14,7 @@ from .table import MIN_SLOTS, Field, Integers, Keys, Table, hash_keys, namespace
 
 POSITION_BITS = 20
 MAX_CHAIN_BLOCKS = 1 << POSITION_BITS
+RESERVED_POSITION = MAX_CHAIN_BLOCKS // 2  # Added to a block's position, it keeps its stamp under every policy.
 MAX_COUNT = 8
 GAP_SCALE = 256  # The mean gap is stored in fixed point.
 GAP_WINDOW = 64  # Samples that the running mean spans.
@@ -139,7 +140,8 @@ class Chain:
 def without_bonus(stamps: Integers, ticks: Integers) -> Integers:
     """Return the stamps that plain LRU would have given to some rows. One that is lower already stays."""
     positions = -stamps & (MAX_CHAIN_BLOCKS - 1)
-    return np.minimum(stamps, (ticks << POSITION_BITS) - positions)
+    plain = np.minimum(stamps, (ticks << POSITION_BITS) - positions)
+    return np.where(positions >= RESERVED_POSITION, stamps, plain)
 
 
 def _as_array(numbers: range) -> Integers:
