@@ -143,9 +143,9 @@ def clear(options: Namespace, settings: Settings) -> int:
         report["saving_engines"] = num_saving
         if num_saving:
             notes.append(
-                f"These blocks come back when a prompt repeats: {counted(num_saving, 'live engine')} can publish them "
-                "again from the engine's own prefix cache. To erase them for good, stop those "
-                "requests, reset the prefix cache of each engine or restart it, and clear once more."
+                f"Blocks can come back from {counted(num_saving, 'live engine')}: when a prompt repeats, an engine "
+                "publishes it again from its own prefix cache. To erase them for good, stop those requests, reset the "
+                "prefix cache of each engine or restart it, and clear once more."
             )
     except DamagedTableError:
         if not options.remove or options.tiers or options.tier:

@@ -136,7 +136,7 @@ def _draw_models(pool: dict[str, Any]) -> Iterator[RenderableType]:
         yield Text(f"Model {model['id'][:8]}  {printable(model['name'], MAX_TEXT)}", "bold")
         if model["recent_hit_rate"] is not None:
             requests = counted(model["recent_requests"], "request")
-            yield f"  Saved      computing {counted(model['hit_tokens'], 'token')}"
+            yield f"  Benefit    {counted(model['hit_tokens'], 'token')} not computed"
             yield f"  Hit rate   {model['recent_hit_rate']:.1%} over the last {requests}"
         yield f"  Holds      {_describe_blocks(model)}"
     if len(models) > MAX_SHOWN_MODELS:

@@ -107,3 +107,13 @@ def test_resize_evicts_the_tail_and_holds_for_live_processes(cli, pool, pool_dir
     assert "did you mean 8GiB" in cli.error("resize", 8)
     assert "will stop growing" in cli.run("resize", "1000TiB")[1]
     assert num_readable(*fill(pool, "llama", 30)) == 30
+
+
+def test_clear_warns_only_of_engines_that_can_publish_the_blocks_again(cli, join):
+    join(role="kv_consumer")
+    join(problem="It is broken.")
+    assert "come back" not in cli("clear", "--yes")
+    join()
+    join({"weights": "other"}, model="qwen")
+    assert "can come back from 1 live engine:" in cli("clear", "--yes", "--model", "qwen")
+    assert cli.json("clear", "--yes")["saving_engines"] == 2

@@ -124,7 +124,7 @@ def assert_a_tenant_is_kept_apart_and_can_be_erased(cli, first, second, cold):
     assert_served(second, PROMPT, cold, CACHED_TOKENS, cache_salt="tenant a")
 
     # Clearing alone is not enough, and the command says so.
-    assert "2 live engines can publish them again" in cli("clear", "--yes")
+    assert "can come back from 2 live engines" in cli("clear", "--yes")
     assert tokens_in_pool() == 0
     assert assert_served(first, PROMPT, cold, 0, cache_salt="tenant a").num_cached_tokens == CACHED_TOKENS
     wait_for_the_save()
