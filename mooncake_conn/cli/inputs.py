@@ -110,7 +110,7 @@ def read_text(path: str, limit: int) -> str:
 def json_values(text: str, *, unpack: bool = False) -> Iterator[tuple[int, Any]]:
     """Yield each value of JSON or JSON Lines with its line.
 
-    `unpack` yields the items of an outer array instead, unless they are numbers or strings.
+    `unpack` yields the items of an outer array instead, if they are arrays or objects.
     """
     decoder = json.JSONDecoder()
     line = 1
@@ -118,7 +118,7 @@ def json_values(text: str, *, unpack: bool = False) -> Iterator[tuple[int, Any]]
     end = 0
     num_open = 0
     # Files that were joined with `cat` keep their byte-order marks.
-    gap = re.compile(r'(?:[\s\ufeff,\]]+|\[(?!\s*[-\d"]))*' if unpack else r"[\s\ufeff]*")
+    gap = re.compile(r"(?:[\s\ufeff,\]]+|\[(?=\s*(?:[][{]|$)))*" if unpack else r"[\s\ufeff]*")
     while True:
         position = gap.match(text, end).end()  # type: ignore[union-attr]
         num_open += text.count("[", end, position) - text.count("]", end, position)

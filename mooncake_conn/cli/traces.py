@@ -103,7 +103,8 @@ def _entry(value: Any, block_size: int | None, name: str, line: int) -> _Entry:
     if "hash_ids" not in fields:
         if isinstance(fields.get("prompts"), list) and "algorithm" in fields:
             return _hash_report(fields, name, line)
-        if holds_ids(value) or any(holds_ids(fields.get(field)) for field in TOKEN_FIELDS):
+        is_list_of_ids = isinstance(value, list) and (holds_ids(value) or int in map(type, value))
+        if is_list_of_ids or any(holds_ids(fields.get(field)) for field in TOKEN_FIELDS):
             size = block_size or TOKEN_BLOCK_SIZE
             return _Entry("token ids", size, [_token_blocks(ids, size, fields) for ids in prompts_in(value, line)])
         if isinstance(value, list | str) or any(field in fields for field in TEXT_FIELDS):

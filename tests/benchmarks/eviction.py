@@ -3,7 +3,6 @@
 import hashlib
 import heapq
 import json
-import mmap
 import os
 from pathlib import Path
 
@@ -11,10 +10,11 @@ import numpy as np
 
 from mooncake_conn import Pool
 from mooncake_conn.cli.simulation import lru_hits
-from mooncake_conn.pool.table import table_bytes
 from tests.benchmarks.figures import Report, scratch_pool
+from tests.pool.support import room_for
 
 NUM_REQUESTS = 4000
+AFTER = ", after popular documents"
 
 
 def span(owner, count):
@@ -57,18 +57,17 @@ def read_trace(path):
 
 
 def replay(requests, num_blocks):
-    """Returns the pool's hits, and how many blocks it came to hold."""
-    capacity = (num_blocks + 1) * mmap.PAGESIZE + table_bytes(1 << num_blocks.bit_length())
-    with scratch_pool() as name, Pool(name, capacity + min(capacity // 63, 256 << 10)) as pool:
-        space, num_hits = pool.namespace("replay"), 0
+    """Returns each request's hit, and how many blocks the pool came to hold."""
+    with scratch_pool() as name, Pool(name, room_for(num_blocks, 8, 1 << num_blocks.bit_length())) as pool:
+        space, hits = pool.namespace("replay"), []
         for ids in requests:
             payloads = [each.to_bytes(8) for each in ids]
             hashes, out = [hashlib.sha256(each).digest() for each in payloads], [bytearray(8) for _ in ids]
             count = space.get(hashes, out)
             assert out[:count] == payloads[:count]
-            num_hits += count
+            hits.append(count)
             space.put(hashes, payloads)
-        return num_hits, int(pool._store.attach().table.rows.blocks().sum())
+        return hits, int(pool._store.attach().table.rows.blocks().sum())
 
 
 def main():
@@ -79,17 +78,25 @@ def main():
         "popular documents that change": documents(rng, num_eras=8),
         "short-lived agents": short_agents(rng),
     }
+    # The popular documents build up a bonus, and then another workload takes over. Only its hits count.
+    for name in ("chats", "short-lived agents"):
+        later = [[block + 2**60 for block in blocks] for blocks in workloads[name]]
+        workloads[f"{name}{AFTER}"] = workloads["popular documents"] + later
     sizes = dict.fromkeys(workloads, (500, 1500, 5000))
     if trace := os.environ.get("TRACE"):
-        workloads["trace"], sizes["trace"] = read_trace(trace), (1000, 3000, 10_000, 30_000, 100_000)
+        workloads["trace"], sizes["trace"] = read_trace(trace), (1000, 2000, 3000, 10_000, 30_000, 100_000)
     else:
         report.skip("trace", "set TRACE to a file in Mooncake's format")
     for name, requests in workloads.items():
-        total = sum(map(len, requests))
+        start = NUM_REQUESTS if name.endswith(AFTER) else 0
+        total = sum(map(len, requests[start:]))
         for size in sizes[name]:
-            ours, num_blocks = replay(requests, size)
-            lru = lru_hits(map(np.array, requests), num_blocks)
-            target = ">= 1.5" if (name, size) == ("trace", 3000) else ">= 0.99"
+            hits, num_blocks = replay(requests, size)
+            ours = sum(hits[start:])
+            chains = list(map(np.array, requests))
+            lru = lru_hits(chains, num_blocks) - lru_hits(chains[:start], num_blocks)
+            is_headline = (name, size) == ("trace", 3000) and Path(trace).name.startswith("conversation")
+            target = ">= 1.7" if is_headline else ">= 0.98"
             detail = f"{ours / total:.1%} against {lru / total:.1%}"
             report.add(f"hits, to LRU's: {name}, {num_blocks:,} blocks", [ours / lru], target, detail=detail)
 

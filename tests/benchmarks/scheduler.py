@@ -108,6 +108,22 @@ def long_document(report):
     report.add("admitting 32 requests of 128k tokens, to no connector", ratios(*pair), "<= 1.5", detail=in_ms(*pair))
 
 
+def shadow_caches(report):
+    """Chats of 2k tokens, half of them new, with answers of 64 tokens, in a full pool of 8,000 blocks."""
+    with ExitStack() as stack:
+        timed = TimedEngine(stack, 64 * 1024, capacity="100MiB", tp=1)
+        stack.enter_context(mock.patch.object(Shadows, "note", Shadows.note))
+        timed.time(Shadows, ["note"], "shadows")
+        shares = []
+        for repeat in range(4 + REPEATS):
+            timed.spent.clear()
+            for number in range(NUM_REQUESTS):
+                timed.engine.add(rig.prompt(2048 + number, number + number % 2 * repeat * NUM_REQUESTS), 4 * BLOCK)
+            timed.engine.run()
+            shares.append(100 * timed.spent["shadows"] / timed.spent["scheduler"])
+    report.add("the shadow caches' share of the scheduler's time", shares[-REPEATS:], "<= 1", unit="%")
+
+
 def in_ms(ours, theirs):
     return f"{statistics.median(ours) * 1000:.2f} ms against {statistics.median(theirs) * 1000:.2f}"
 
@@ -141,6 +157,7 @@ def main():
     # The rig's check of every KV byte in every step would take minutes, and is no part of the scheduler's time.
     with mock.patch.object(AttentionCache, "read"):
         long_document(report)
+        shadow_caches(report)
     victims(report)
 
 

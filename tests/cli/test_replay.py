@@ -146,6 +146,8 @@ def test_another_salt_or_model_has_other_blocks(tmp_path):
         ("\nWhat is a cache?", "line 2: this is not JSON.*/tokenize"),
         ('[1, 2]\n{"hash_ids": [1]}', "line 2: token ids and hash ids are mixed"),
         ("[[1, 2], [3, 4]", "never closed"),
+        ("[null, 2]", "None is not a token id"),
+        ('["n/a", 2]', "'n/a' is not a token id"),
         ("[1, -2]", "-2 is not a token id"),
         ('{"algorithm": "sha256", "block_size": 16, "prompts": [{}]}', "not the whole output"),
         ('{"algorithm": "xxhash", "reproducible": false, "block_size": 1, "prompts": []}' * 2, "random seed"),
