@@ -2,11 +2,13 @@
 
 import pytest
 
+from mooncake_conn.settings import Settings
+from mooncake_conn_plugins.vllm.metadata import settle_call
 from mooncake_conn_plugins.vllm.scheduler.block_holds import BlockHolds
 from mooncake_conn_plugins.vllm.worker import worker
 from tests.plugins.rig import RELEASE, WrongKVError, prompt
 from tests.plugins.rig.options import Layer
-from tests.plugins.support import assert_nothing_left, counts, faults, hit, serve
+from tests.plugins.support import assert_nothing_left, counts, faults, hit, segments, serve
 
 TOKENS = prompt(100)
 on_each_release = pytest.mark.every_release
@@ -210,6 +212,15 @@ def test_saves_that_cannot_end_in_time_are_cancelled_by_a_reset(make_engine, use
     run_out(engine, gate)
     assert faults(engine) == {"skipped_saves cancelled": 6}
     assert [hit(engine, TOKENS) for _ in range(2)] == [0, 96]
+
+
+def test_a_save_that_reaches_a_worker_after_the_reset_that_ended_it_stores_nothing(make_engine, use_staging, pool_name):
+    """A step that waits for a grammar is split in two calls, and a reset can come between them."""
+    use_staging()
+    engine = make_engine()
+    engine.core.model_executor.collective_rpc(settle_call(Settings(pool_name)), args=(1000,))
+    serve(engine, TOKENS)
+    assert (faults(engine), segments(pool_name)) == ({"skipped_saves cancelled": 6}, [])
 
 
 def test_a_reset_lets_saves_end_if_they_can(make_engine, use_staging, monkeypatch):
