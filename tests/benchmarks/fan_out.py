@@ -26,8 +26,6 @@ NUM_REPLICAS = 3
 PEERS = {"lmcache": LmCache, "fs": Offloading}
 ENGINE_OPTIONS = {"kv_cache_memory_bytes": 1 << 28}
 
-_claim_seconds = []  # In an engine's process.
-
 
 class Round(NamedTuple):
     num_computed_tokens: int  # By all replicas.
@@ -79,11 +77,13 @@ def fan_out(kind, network, model, prompts, cold_answers):
 def time_the_claims():
     from mooncake_conn_plugins.vllm.scheduler.prefill_claims import PrefillClaims
 
+    PrefillClaims.timings = []
+
     def timed(method):
         def call(*args, **kwargs):
             start = time.perf_counter()
             result = method(*args, **kwargs)
-            _claim_seconds.append(time.perf_counter() - start)
+            PrefillClaims.timings.append(time.perf_counter() - start)
             return result
 
         return call
@@ -93,10 +93,11 @@ def time_the_claims():
             setattr(PrefillClaims, name, timed(method))
 
 
-def take_claim_seconds():
-    total = sum(_claim_seconds)
-    _claim_seconds.clear()
-    return total
+def claim_seconds():
+    from mooncake_conn_plugins.vllm.scheduler.prefill_claims import PrefillClaims
+
+    assert PrefillClaims.timings, "The engine did not call the timed methods."
+    return sum(PrefillClaims.timings)
 
 
 def cost_without_overlap(model, num_tokens):
@@ -107,7 +108,7 @@ def cost_without_overlap(model, num_tokens):
             replica.run(time_the_claims)
         answers = at_once(replicas, [random_prompt(num_tokens, seed=100 + seed) for seed in range(NUM_REPLICAS)])
         assert not any(replica.counts()["waits"] for replica in replicas)
-        spent = [100 * replica.run(take_claim_seconds) for replica in replicas]
+        spent = [100 * replica.run(claim_seconds) for replica in replicas]
         return ratios(spent, [answer.first_token_seconds for answer in answers])
 
 
