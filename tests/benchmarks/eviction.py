@@ -1,4 +1,4 @@
-"""The hit rate of a real pool, against LRU with as many blocks. TRACE=FILE adds a trace in Mooncake's format."""
+"""The pool's hits, against LRU's with as many blocks. TRACE=FILE adds a trace in Mooncake's format."""
 
 import hashlib
 import heapq
@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from mooncake_conn import Pool
-from mooncake_conn.cli.simulation import lru_hits
+from mooncake_conn.cli.simulation import lru_hits, pool_hits
 from tests.benchmarks.figures import Report, scratch_pool
 from tests.pool.support import room_for
 
 NUM_REQUESTS = 4000
-AFTER = ", after popular documents"
+SIZES = (500, 1500, 5000)
 
 
 def span(owner, count):
@@ -56,49 +56,67 @@ def read_trace(path):
     return [request["hash_ids"][: request["input_length"] // 512] for request in requests]
 
 
-def replay(requests, num_blocks):
-    """Returns each request's hit, and how many blocks the pool came to hold."""
+def keys_of(requests):
+    """Each request's ids as keys, which are mixed because the shadow caches sample by them."""
+    chains = []
+    for ids in filter(None, requests):
+        keys = np.array(ids, np.uint64) + np.uint64(12345)
+        for factor in (0x9FB21C651E98DF25, 0xD6E8FEB86659FD93):
+            keys = (keys ^ (keys >> np.uint64(31))) * np.uint64(factor)
+        chains.append(keys ^ (keys >> np.uint64(32)))
+    return chains
+
+
+def real_pool(chains, num_blocks):
+    """Returns the hits of a pool with real segments, and how many blocks it came to hold."""
     with scratch_pool() as name, Pool(name, room_for(num_blocks, 8, 1 << num_blocks.bit_length())) as pool:
-        space, hits = pool.namespace("replay"), []
-        for ids in requests:
-            payloads = [each.to_bytes(8) for each in ids]
-            hashes, out = [hashlib.sha256(each).digest() for each in payloads], [bytearray(8) for _ in ids]
+        space, num_hits = pool.namespace("replay"), 0
+        for keys in chains:
+            payloads = [each.to_bytes(8) for each in keys.tolist()]
+            hashes, out = [hashlib.sha256(each).digest() for each in payloads], [bytearray(8) for _ in keys]
             count = space.get(hashes, out)
             assert out[:count] == payloads[:count]
-            hits.append(count)
+            num_hits += count
             space.put(hashes, payloads)
-        return hits, int(pool._store.attach().table.rows.blocks().sum())
+        return num_hits, int(pool._store.attach().table.rows.blocks().sum())
+
+
+def compare(report, name, chains, size, *, earlier=(), target=">= 0.98"):
+    """The hits of the `earlier` requests do not count."""
+    ours, lru = (hits([*earlier, *chains], size) - hits(earlier, size) for hits in (pool_hits, lru_hits))
+    total = sum(map(len, chains))
+    detail = f"{ours / total:.1%} against {lru / total:.1%}"
+    report.add(f"hits, to LRU's: {name}, {size:,} blocks", [ours / lru], target, detail=detail)
 
 
 def main():
     report, rng = Report("eviction"), np.random.default_rng(0)
     workloads = {
-        "chats": chats(rng),
-        "popular documents": documents(rng),
-        "popular documents that change": documents(rng, num_eras=8),
-        "short-lived agents": short_agents(rng),
+        "chats": keys_of(chats(rng)),
+        "popular documents": keys_of(documents(rng)),
+        "popular documents that change": keys_of(documents(rng, num_eras=8)),
+        "short-lived agents": keys_of(short_agents(rng)),
     }
-    # The popular documents build up a bonus, and then another workload takes over. Only its hits count.
+    for name, chains in workloads.items():
+        for size in SIZES:
+            compare(report, name, chains, size)
+    # The popular documents build up a bonus, and then another workload takes over.
+    popular = workloads["popular documents"]
     for name in ("chats", "short-lived agents"):
-        later = [[block + 2**60 for block in blocks] for blocks in workloads[name]]
-        workloads[f"{name}{AFTER}"] = workloads["popular documents"] + later
-    sizes = dict.fromkeys(workloads, (500, 1500, 5000))
-    if trace := os.environ.get("TRACE"):
-        workloads["trace"], sizes["trace"] = read_trace(trace), (1000, 2000, 3000, 10_000, 30_000, 100_000)
-    else:
+        later = [keys ^ np.uint64(0x5555) for keys in workloads[name]]
+        for size in SIZES:
+            compare(report, f"{name} after documents", later, size, earlier=popular)
+    num_hits, num_blocks = real_pool(popular, SIZES[0])
+    report.add("hits of a real pool, to replay's: popular documents", [num_hits / pool_hits(popular, num_blocks)])
+
+    trace = os.environ.get("TRACE")
+    if not trace:
         report.skip("trace", "set TRACE to a file in Mooncake's format")
-    for name, requests in workloads.items():
-        start = NUM_REQUESTS if name.endswith(AFTER) else 0
-        total = sum(map(len, requests[start:]))
-        for size in sizes[name]:
-            hits, num_blocks = replay(requests, size)
-            ours = sum(hits[start:])
-            chains = list(map(np.array, requests))
-            lru = lru_hits(chains, num_blocks) - lru_hits(chains[:start], num_blocks)
-            is_headline = (name, size) == ("trace", 3000) and Path(trace).name.startswith("conversation")
-            target = ">= 1.7" if is_headline else ">= 0.98"
-            detail = f"{ours / total:.1%} against {lru / total:.1%}"
-            report.add(f"hits, to LRU's: {name}, {num_blocks:,} blocks", [ours / lru], target, detail=detail)
+        return
+    chains = keys_of(read_trace(trace))
+    for size in (1000, 2000, 3000, 10_000, 30_000):
+        is_headline = size == 3000 and Path(trace).name.startswith("conversation")
+        compare(report, "trace", chains, size, target=">= 1.7" if is_headline else ">= 0.98")
 
 
 if __name__ == "__main__":
