@@ -8,22 +8,24 @@ from .directory import Directory, File
 from .threads import for_each
 
 
-def lock_slots(directory: Directory, names: list[str], size: int, held: contextlib.ExitStack) -> list[File | None]:
-    """Lock the slots that are idle and have this size, with all of their pages. Return None for each other one.
+def lock_slots(
+    directory: Directory, names: list[str], size: int, held: contextlib.ExitStack, *, shared: bool = False
+) -> list[File | None]:
+    """Lock the slots that are not busy and have this size, with all of their pages. Return None for each other one.
 
     With a size of zero they are created. `held` closes them.
     """
     files: list[File | None] = []
     held.callback(close_files, files)
     if kernel.is_native:
-        fds = memoryview(kernel.native.lock_slots(directory.for_kernel, names, size)).cast("i")
+        fds = memoryview(kernel.native.lock_slots(directory.for_kernel, names, size, shared)).cast("i")
         files += [File(fd) if fd >= 0 else None for fd in fds]
         return files
     for name in names:
         files.append(None)
         with contextlib.suppress(OSError), contextlib.ExitStack() as refused:
             file = refused.enter_context(directory.open(name, create=not size))
-            is_locked = file.try_lock(exclusive=True)
+            is_locked = file.try_lock(exclusive=not shared)
             # An empty file that has a block's name too is no new one.
             has_plain_links = file.status.st_nlink >= 1 if size else file.status.st_nlink == 1
             if is_locked and has_plain_links and file.status.st_size == size and file.is_allocated(size):

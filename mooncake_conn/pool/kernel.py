@@ -30,4 +30,4 @@ def describe() -> str:
     """Return a sentence that says which code copies blocks."""
     if is_native:
         return f"Blocks are copied by the native kernel ({native.instruction_sets()[0]})."
-    return "Blocks are copied in Python, which is slower, because the native kernel was not built."
+    return "Blocks are copied in Python, which is much slower, because the native kernel was not built."

@@ -163,9 +163,13 @@ class ReadLease(_Lease):
         return self._check_from(0)
 
     def _lock(self) -> None:
+        batch = self.batch
+        names = [block_name(batch.namespace, block_hash) for block_hash in batch.hashes]
+        size = segment.slot_bytes(max(batch.sizes, default=0))
+        locked = calls.lock_slots(self._slots.directory, names, size, self._held, shared=True)
         try:
-            for block_hash in self.batch.hashes:
-                self._files.append(self._held.enter_context(hold(self._slots, self.batch.namespace, block_hash)))
+            for block_hash, file in zip(batch.hashes, locked, strict=True):
+                self._files.append(file or self._held.enter_context(hold(self._slots, batch.namespace, block_hash)))
         except MissError as miss:
             self.outcome.reason = miss.reason
 

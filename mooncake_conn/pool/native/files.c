@@ -49,15 +49,10 @@ static int locked(const struct directory *directory, int fd, int operation, size
     return -1;
 }
 
-int open_block(const struct directory *directory, const char *name, size_t size, struct stat *status) {
+int open_locked(const struct directory *directory, const char *name, bool is_shared, size_t size, struct stat *status) {
     char path[PATH_MAX];
-    return locked(directory, open(path_of(directory, name, path), OPEN_FLAGS), LOCK_SH, size, status);
-}
-
-int open_slot(const struct directory *directory, const char *name, size_t size) {
-    char path[PATH_MAX];
-    struct stat status;
-    return locked(directory, open(path_of(directory, name, path), OPEN_FLAGS), LOCK_EX, size, &status);
+    int fd = open(path_of(directory, name, path), OPEN_FLAGS);
+    return locked(directory, fd, is_shared ? LOCK_SH : LOCK_EX, size, status);
 }
 
 int create_slot(const struct directory *directory, const char *name) {

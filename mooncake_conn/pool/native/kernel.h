@@ -80,9 +80,8 @@ struct directory {
     long long group; // Negative for a private pool.
 };
 
-// These three return a locked descriptor, or -1.
-int open_block(const struct directory *directory, const char *name, size_t size, struct stat *status);
-int open_slot(const struct directory *directory, const char *name, size_t size);
+// These two return a locked descriptor, or -1.
+int open_locked(const struct directory *directory, const char *name, bool is_shared, size_t size, struct stat *status);
 int create_slot(const struct directory *directory, const char *name);
 bool is_allocated(const struct stat *status, size_t size);
 // These three return false with errno set.

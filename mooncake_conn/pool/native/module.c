@@ -346,7 +346,8 @@ static PyObject *lock_slots(PyObject *module, PyObject *arguments) {
     struct directory directory;
     PyObject *names;
     Py_ssize_t size;
-    if (!PyArg_ParseTuple(arguments, "O&O!n", parse_directory, &directory, &PyList_Type, &names, &size))
+    int is_shared;
+    if (!PyArg_ParseTuple(arguments, "O&O!np", parse_directory, &directory, &PyList_Type, &names, &size, &is_shared))
         return NULL;
     Py_ssize_t count = PyList_Size(names);
     for (Py_ssize_t i = 0; i < count; i++) {
@@ -357,7 +358,8 @@ static PyObject *lock_slots(PyObject *module, PyObject *arguments) {
     PyObject *result = PyBytes_FromStringAndSize(NULL, count * sizeof(int));
     for (Py_ssize_t i = 0; result && i < count; i++) {
         const char *name = text_at(names, i);
-        int fd = size ? open_slot(&directory, name, size) : create_slot(&directory, name);
+        struct stat status;
+        int fd = size ? open_locked(&directory, name, is_shared, size, &status) : create_slot(&directory, name);
         memcpy(PyBytes_AsString(result) + i * sizeof fd, &fd, sizeof fd);
     }
     return result;

@@ -177,7 +177,7 @@ bool read_block(const struct directory *directory, const struct block *block, bo
     *append_hex(end, block->hash, block->hash_bytes) = '\0';
 
     struct stat status;
-    int fd = open_block(directory, name, slot_bytes(block->size), &status);
+    int fd = open_locked(directory, name, true, slot_bytes(block->size), &status);
     if (fd < 0)
         return false;
     struct mapping *mapping = acquire_mapping(fd, &status, max_mappings);
