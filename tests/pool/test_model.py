@@ -101,7 +101,8 @@ class PoolAgainstDictionary(RuleBasedStateMachine):
     @invariant()
     def is_sound(self):
         support.assert_sound(self.pools[0])
-        assert sum("slot" not in path.name for path in support.files_of(self.pools[0])) == len(self.stored) + 1
+        names = support.store_of(self.pools[0]).directory.names()
+        assert len(set(names) - {"table", "shadows"}) - sum("slot" in name for name in names) == len(self.stored)
         assert all(bytes(data) == self.stored[key] for key, data in self.viewed.items())
 
 
