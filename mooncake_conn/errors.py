@@ -2,10 +2,12 @@
 
 import enum
 import logging
+import re
 import time
 
 logger = logging.getLogger("mooncake_conn")
 
+_DIGEST = re.compile("[0-9a-f]{32}")
 REPEAT_AFTER_SECONDS = 3600
 
 
@@ -52,6 +54,7 @@ class FaultLog:
         self._warned_at.update(dict.fromkeys(kinds, float("inf")))
 
     def warn(self, kind: str, message: str) -> None:
+        kind = _DIGEST.sub("", kind)  # A training loop has new ones at every step.
         now = time.monotonic()
         if kind not in self._warned_at or now - self._warned_at[kind] >= REPEAT_AFTER_SECONDS:
             self._warned_at[kind] = now

@@ -7,6 +7,7 @@ import pytest
 from tests.engine import updates
 from tests.engine.answers import assert_same_answer, random_prompt
 from tests.engine.counts import assert_served
+from tests.engine.segments import stored_hashes
 
 WHOLE = 127
 PROMPTS = [random_prompt(128, seed) for seed in range(8)]
@@ -141,11 +142,11 @@ def test_replicas_share_through_a_training_loop(start_engine, llama, tiny_model,
     assert "dummy there" in warning and not engine.messages("ERROR")
 
 
-@pytest.mark.parametrize("architecture", ["gemma2", "qwen3_next"])
-def test_tied_embeddings_experts_and_recurrent_layers_are_followed(start_engine, tiny_model, pool_name, architecture):
+@pytest.mark.parametrize("architecture", ["gemma2", "mamba2"])
+def test_tied_embeddings_and_recurrent_layers_are_followed(start_engine, tiny_model, pool_name, architecture):
     model = tiny_model(architecture)
     settings = {"pool": pool_name, "capacity": "256MiB"}
-    prompt = random_prompt(700)
+    prompt = random_prompt(200)
     started = start_engine(model, settings)
     cold = started.generate(prompt)
     started.reset_prefix_cache()
@@ -156,3 +157,11 @@ def test_tied_embeddings_experts_and_recurrent_layers_are_followed(start_engine,
     reloaded = start_engine(model, settings, load_format="dummy")
     reloaded.call(updates.reload_files, model.path)
     assert_served(reloaded, prompt, cold, num_hit_tokens)
+
+
+def test_experts_that_vllm_reloads_wrongly_leave_the_engine_out(start_engine, qwen_next, pool_dir):
+    engine = start_engine(qwen_next, {"directory": pool_dir, "capacity": "64MiB"}, load_format="dummy")
+    engine.call(updates.reload_files, qwen_next.path)
+    engine.generate(random_prompt(700))
+    assert not stored_hashes(pool_dir)
+    assert "packs its experts" in engine.messages("WARNING")[-1]

@@ -62,7 +62,7 @@ def load_one_by_one(llm, folder, part=""):
 
 
 def load_in_workers(llm, folder, part=""):
-    llm.apply_model(lambda model: bool(model.load_weights(read_tensors(folder, part))))
+    llm.collective_rpc(lambda worker: bool(worker.get_model().load_weights(read_tensors(folder, part))))
 
 
 def reload_files(llm, folder):

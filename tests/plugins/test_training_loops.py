@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import random
+import threading
 
 import pytest
 import torch
@@ -18,6 +19,8 @@ from mooncake_conn.pool.records import read_records
 from tests.plugins.rig import Media, multi_connector, prompt, training
 from tests.plugins.rig.training import NAMES, tensors, write_checkpoint
 from tests.plugins.support import assert_nothing_left, counts, faults, gauges, hit, only_warning, segments, serve
+from tests.plugins.test_events import make_routed  # noqa: F401
+from tests.plugins.test_tiers import folder, make_host, write  # noqa: F401
 
 NUM_SEEDS = int(os.environ.get("CHAOS_SEEDS", "1"))
 DUMMY = {"engine_args": {"load_format": "dummy"}}
@@ -178,8 +181,8 @@ DOUBTS = {
     "only a bias": lambda engine, _: update(engine, tensors(1, ["bias"])),
     "a layer in two updates": lambda engine, _: [rebuild_by_hand(engine, tensors(1, part)) for part in ("q", "kv")],
     "a tensor twice": lambda engine, _: update(engine, tensors(1, ["q"]), tensors(1, ["q", "bias", "k", "v", "norm"])),
-    "an incomplete checkpoint": lambda engine, folder: call(
-        engine, "reload_weights", weights_path=write_checkpoint(folder, 1, NAMES[:-1])
+    "an incomplete checkpoint": lambda engine, path: call(
+        engine, "reload_weights", weights_path=write_checkpoint(path, 1, NAMES[:-1])
     ),
     "a failure": fail_halfway,
     "a sparse patch": patch_sparsely,
@@ -316,6 +319,43 @@ def test_a_load_in_flight_is_not_built_upon(make_replica, use_staging):
     engine.run()
     assert result.reused == 32
     assert [hit(each, prompt(100)) for each in (old, new)] == [32, 0]
+
+
+def test_a_pause_during_a_load_lets_the_request_load_under_the_new_weights(make_replica, use_staging):
+    old, new = make_replica(), make_replica()
+    serve(old, prompt(40))
+    update(new, tensors(1))
+    serve(new, prompt(70))
+    gate = use_staging()
+    engine = make_replica(tp=2)
+    gate.clear()
+    result = engine.add(prompt(100))
+    engine.step()
+    threading.Timer(0.05, gate.set).start()
+    pause(engine)
+    update(engine, tensors(1))
+    engine.core.resume_scheduler()
+    engine.run()
+    assert (result.reused, result.tokens) == (64, result.expected)
+    assert [hit(each, prompt(100)) for each in (old, new)] == [32, 96]
+
+
+def test_routers_hear_that_the_old_blocks_are_gone(make_replica, make_routed):  # noqa: F811
+    engine = make_routed()
+    serve(engine, prompt(70))
+    update(engine, tensors(1))
+    serve(engine, prompt(40, seed=1))
+    engine.router.await_count(2)
+
+
+@pytest.mark.tier
+def test_a_tier_follows_the_new_weights(make_replica, make_host):  # noqa: F811
+    writer, reader = make_host(), make_host()
+    update(writer, tensors(1))
+    write(writer, prompt(40))
+    assert hit(reader, prompt(40)) == 0
+    update(reader, tensors(1))
+    assert hit(reader, prompt(40)) == 32
 
 
 def test_media_are_not_shared_until_the_encoder_cache_is_reset(make_replica):

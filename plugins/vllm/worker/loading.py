@@ -79,6 +79,8 @@ class VllmLoading:
             return "other data parallel ranks hold some of its experts"
         if hasattr(self._model, "process_weights_after_loading") and not compat.reload_runs_model_hooks():
             return "this release of vLLM does not update what this model derives from its weights"
+        if any(map(_packs_experts_once, self._model.modules())):
+            return "vLLM packs its experts' weights at the start, and not after an update"
         return None
 
     @functools.cached_property
@@ -87,6 +89,16 @@ class VllmLoading:
         has_hook = any(not isinstance(module, Attention | MMEncoderAttention) for module in hooked)
         model_config = self._config.model_config
         return bool(has_hook or model_config.quantization or model_config.use_mla)
+
+
+def _packs_experts_once(module: torch.nn.Module) -> bool:
+    """An update skips the hook of an unquantized MoE kernel. A CPU's then computes with weights that are not packed."""
+    method = getattr(module, "quant_method", None)
+    if not hasattr(method, "unquantized_backend"):
+        return False
+    experts = getattr(getattr(method, "moe_kernel", None), "fused_experts", None)
+    hook = getattr(experts, "process_weights_after_loading", None)
+    return hook is None or not hook.__module__.endswith(".modular_kernel")  # That one does nothing.
 
 
 def offloads_by_prefetching(config: Any) -> bool:
