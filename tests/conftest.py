@@ -14,7 +14,7 @@ pytest_plugins = ["tests.engine.fixtures", "tests.tiers.fixtures"]
 
 SHARED_MEMORY = Path("/dev/shm")
 # Their engines start in new interpreters, each of which imports vLLM.
-LONGEST_FILES = ("test_examples.py", "test_installed.py")
+LONGEST_FILES = ("test_examples.py", "test_installed.py", "test_servers.py")
 
 # A shell's background job ignores SIGINT, and the programs that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

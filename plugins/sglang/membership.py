@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from mooncake_conn.client import CacheClient, EngineInfo, GroupLayout
+from mooncake_conn.errors import logger
 from mooncake_conn.identity import HOST_FACT
 from mooncake_conn.settings import Settings
 
@@ -37,11 +38,13 @@ class Membership:
         """Add to the end of the start-up line."""
         self._engine = replace(self._engine, remark=f"{self._engine.remark} {sentence}".strip())
 
-    def join(self) -> None:
+    def join(self, *, is_update: bool = False) -> None:
         """Start to share under `facts`. Every rank calls this."""
         self.is_sharing = True
         if self.ranks.is_leader and not self._has_left:
-            self.client.register(self.facts, self.groups, self._engine)
+            self.client.register(self.facts, self.groups, self._engine, is_update=is_update)
+            if is_update:
+                logger.info("This engine has new weights, and shares with those that had the same updates.")
             self.export_metrics()
 
     def leave(self, reason: str) -> None:

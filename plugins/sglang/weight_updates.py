@@ -95,5 +95,5 @@ def _update_from_disk(run: Callable[[], Any], request: Any, runner: Any, members
     if problem:
         membership.leave(problem)
     else:
-        membership.join()
+        membership.join(is_update=True)
     return result

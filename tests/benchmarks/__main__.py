@@ -9,6 +9,7 @@ BENCHMARKS = (
     "engine",
     "peers",
     "fan_out",
+    "sglang",
     "chat",
     "eviction",
     "scheduler",

@@ -71,7 +71,7 @@ def as_answer(reply, seconds=0.0, dtype="float32"):
     return Answer(list(tokens), list(logprobs), reply["meta_info"]["cached_tokens"], seconds, ROUNDING[dtype])
 
 
-def generation(prompt, max_tokens=4, **request):
+def generation(prompt, max_tokens=8, **request):
     sampling = {"temperature": 0, "max_new_tokens": max_tokens, "ignore_eos": True}
     return {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True, **request}
 
@@ -114,22 +114,28 @@ class Program:
         return found
 
     def kill(self):
-        leftovers = set()
-        for process_id in self.process_ids():
-            with suppress(OSError):
-                maps = Path(f"/proc/{process_id}/maps").read_text()
-                leftovers.update(re.findall(r"/dev/shm/(?:sglang_|sgl_|psm_)\S+", maps))
+        leftovers = self._own_segments()
         if self.process_ids():
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
         while self.process_ids():
             time.sleep(0.01)
-        for name in leftovers:
-            Path(name).unlink(missing_ok=True)
+        for segment in leftovers:
+            segment.unlink(missing_ok=True)
 
     def close(self):
         self.kill()
         shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _own_segments(self):
+        """SGLang's queues, semaphores and load reports, which it cannot remove when killed."""
+        inodes = set()
+        for process_id in self.process_ids():
+            with suppress(OSError):
+                lines = Path(f"/proc/{process_id}/maps").read_text().splitlines()
+                inodes.update(int(line.split()[4]) for line in lines if " /dev/shm/" in line)
+        with os.scandir("/dev/shm") as entries:
+            return [Path(entry) for entry in entries if entry.inode() in inodes and not entry.name.startswith("mckv.")]
 
 
 class Server(Program):
