@@ -108,10 +108,10 @@ def long_document(report):
     report.add("admitting 32 requests of 128k tokens, to no connector", ratios(*pair), "<= 1.5", detail=in_ms(*pair))
 
 
-def shadow_caches(report):
-    """Chats of 2k tokens, half of them new, with answers of 64 tokens, in a full pool of 8,000 blocks."""
+def shadow_caches(report, num_blocks):
+    """Chats of 2k tokens, half of them new, with answers of 64 tokens. A smaller pool updates its caches more often."""
     with ExitStack() as stack:
-        timed = TimedEngine(stack, 64 * 1024, capacity="100MiB", tp=1)
+        timed = TimedEngine(stack, 64 * 1024, capacity=num_blocks * 12 * 1024, tp=1)
         stack.enter_context(mock.patch.object(Shadows, "note", Shadows.note))
         timed.time(Shadows, ["note"], "shadows")
         shares = []
@@ -121,7 +121,7 @@ def shadow_caches(report):
                 timed.engine.add(rig.prompt(2048 + number, number + number % 2 * repeat * NUM_REQUESTS), 4 * BLOCK)
             timed.engine.run()
             shares.append(100 * timed.spent["shadows"] / timed.spent["scheduler"])
-    report.add("the shadow caches' share of the scheduler's time", shares[-REPEATS:], "<= 1", unit="%")
+    report.add(f"the shadow caches' share of the scheduler, {num_blocks:,} blocks", shares[-REPEATS:], "<= 1", unit="%")
 
 
 def in_ms(ours, theirs):
@@ -157,7 +157,8 @@ def main():
     # The rig's check of every KV byte in every step would take minutes, and is no part of the scheduler's time.
     with mock.patch.object(AttentionCache, "read"):
         long_document(report)
-        shadow_caches(report)
+        for num_blocks in (8000, 200_000):
+            shadow_caches(report, num_blocks)
     victims(report)
 
 
