@@ -14,7 +14,7 @@ SIZE = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 4, 
 REPEATS = 7
 TARGET = "<= 1.25"
 
-# The last has no transport and no processing, only one copy in memory. Nothing that a trainer does is faster.
+# The last has no transport and no processing, only one copy in memory.
 CASES = {
     updates.receive_from_files: {
         "reload_weights from files": (updates.reload_files, TARGET),
