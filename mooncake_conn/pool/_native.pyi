@@ -5,6 +5,9 @@ from _typeshed import ReadableBuffer
 # A directory is the start of its files' paths, and its group or -1.
 _Directory = tuple[bytes, int]
 
+# The CRC-32 of the C files that this was built from.
+SOURCES_CRC: int
+
 def checksum(data: ReadableBuffer, seed: int, /) -> int: ...
 def measure(blocks: list[object], writable: bool, /) -> list[int]: ...
 

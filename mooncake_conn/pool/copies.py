@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import math
 import os
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -39,6 +40,7 @@ def read_blocks(
     if kernel.is_native:
         arguments = (directory.for_kernel, namespace, list(hashes), list(sizes), *_for_kernel(blocks))
         return kernel.native.read_blocks(*arguments, verify, mapping.MAX_KEPT_MAPPINGS)
+    _check_rows(blocks, sizes)
     failures = [len(hashes)]
 
     def read_one(index: int) -> None:
@@ -67,9 +69,13 @@ def write_blocks(namespace: bytes, targets: Sequence[Target], blocks: Blocks) ->
         buffers, rows = _for_kernel(blocks)
         kernel.native.write_blocks(fds, namespace, [*hashes], [*sizes], buffers, rows, segment.new_nonce(), limits)
         return
+    _check_rows(blocks, [target.size for target in targets])
 
     def write_one(index: int) -> None:
         file, block_hash, size, is_new = targets[index]
+        file.forget_status()
+        if file.status.st_size != segment.slot_bytes(size) or not segment.is_safe_to_map(file):
+            raise OSError(errno.EIO, os.strerror(errno.EIO))  # Something that ignores the lock has changed the file.
         kept = None if is_new else mapping.kept_mapping(file)
         memory = np.zeros(segment.content_bytes(size), np.uint8) if kept is None else kept
         key = segment.key_of(namespace, block_hash)
@@ -85,6 +91,18 @@ def _for_kernel(blocks: Blocks) -> tuple[list[object], list[int] | None]:
     if isinstance(blocks, ArrayRows):
         return list(blocks.arrays), list(blocks.block_ids)
     return list(blocks), None
+
+
+def _check_rows(blocks: Blocks, sizes: Sequence[int]) -> None:
+    """Refuse what the kernel refuses. numpy would count a negative row from the end, and copy too few bytes."""
+    if not isinstance(blocks, ArrayRows):
+        return
+    num_rows = min((len(array) for array in blocks.arrays), default=math.inf)
+    if not all(0 <= row < num_rows for row in blocks.block_ids[: len(sizes)]):
+        raise IndexError("A block's row is outside its arrays.")
+    row_bytes = sum(array[:1].nbytes for array in blocks.arrays)
+    if any(size != row_bytes for size in sizes):
+        raise ValueError("A block's pieces do not add up to its size.")
 
 
 def _payload(file: File, key: bytes, *, verify: bool) -> mapping.Bytes | None:

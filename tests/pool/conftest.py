@@ -11,7 +11,7 @@ from tests.conftest import require
 @pytest.fixture(autouse=True, params=["native", "twin"])
 def either_kernel(request, monkeypatch):
     """Every test of the pool runs on the native kernel, and again on its Python twin."""
-    require(request.param == "twin" or kernel.native, "the native kernel is not built: `make test` builds it")
+    require(request.param == "twin" or kernel.native, "the native kernel is missing or stale: `make test` builds it")
     mapping.drop_kept_mappings()
     monkeypatch.setattr(kernel, "is_native", request.param == "native")
     yield request.param

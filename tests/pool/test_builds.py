@@ -73,3 +73,14 @@ def test_the_kernel_builds_without_a_warning_and_passes_under_the_sanitizers(sdi
     pytest_command = (sys.executable, "-m", "pytest", *options, "tests/pool/test_kernel.py")
     report = run(*pytest_command, cwd=tmp_path, CI="true", **sanitized)
     assert " passed" in report
+
+
+def test_a_build_that_is_older_than_its_sources_is_not_used(tmp_path, pool_dir):
+    shutil.copytree(ROOT / "mooncake_conn", tmp_path / "mooncake_conn")
+    assert finding_of_doctor(tmp_path, pool_dir)["level"] == "ok"
+    with open(tmp_path / "mooncake_conn/pool/native/kernel.h", "a") as header:
+        header.write("void newer_function(void);\n")
+    finding = finding_of_doctor(tmp_path, pool_dir)
+    assert finding["level"] == "note" and "another version's sources" in finding["text"] and "again" in finding["fix"]
+    example = run(sys.executable, ROOT / "examples/python_api.py", cwd=tmp_path, PYTHONPATH=str(tmp_path))
+    assert "equal bytes: True True" in example

@@ -13,6 +13,7 @@ import sys
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -22,10 +23,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from mooncake_conn import Pool
+from mooncake_conn.errors import MissReason
 from mooncake_conn.pool import kernel, mapping, transfer
 from mooncake_conn.pool.buffers import ArrayRows
 from mooncake_conn.pool.eviction import Priorities
-from mooncake_conn.pool.lease import BlockBatch
+from mooncake_conn.pool.lease import BlockBatch, Outcome
 from mooncake_conn.pool.table import Rows, table_bytes
 
 from . import support
@@ -173,8 +175,10 @@ def test_rows_of_any_strides(instruction_set, pool_dir, makers, order):
         assert np.array_equal(whole, expected_whole)
 
 
+@pytest.mark.parametrize("is_native", [True, False])
 @pytest.mark.parametrize(("row", "size", "words"), [(5, 8, "outside"), (-1, 8, "outside"), (0, 9, "add up")])
-def test_a_row_or_size_that_does_not_fit_its_arrays_is_refused(pool, row, size, words):
+def test_a_row_or_size_that_does_not_fit_its_arrays_is_refused(pool, monkeypatch, is_native, row, size, words):
+    monkeypatch.setattr(kernel, "is_native", is_native)
     batch = BlockBatch(bytes(16), chain("a", 1), [size])
     rows = ArrayRows([np.zeros((5, 8), np.uint8)], [row])
     with pytest.raises((IndexError, ValueError), match=words):
@@ -182,6 +186,58 @@ def test_a_row_or_size_that_does_not_fit_its_arrays_is_refused(pool, row, size, 
     with pytest.raises((IndexError, ValueError), match=words):
         transfer.read(support.store_of(pool), batch, rows)
     support.assert_no_capacity_is_lost(pool)
+
+
+@pytest.mark.parametrize("is_native", [True, False])
+def test_a_slot_that_is_truncated_under_its_writer_is_a_miss(open_pool, pool_dir, monkeypatch, is_native):
+    monkeypatch.setattr(kernel, "is_native", is_native)
+    size = 50_000
+    pool = open_pool(room_for(1, size))
+    assert put(pool, chain("old", 1), size) == get(pool, chain("old", 1), size) == 1
+
+    def write():
+        batch = BlockBatch(bytes(16), chain("a", 1), [size])
+        outcome = Outcome()
+        with transfer.writing(support.store_of(pool), batch, Priorities(1 << 20, [1]), outcome) as leases:
+            for _, lease in leases:
+                for path in Path(pool_dir).glob("*.slot.*"):
+                    os.truncate(path, 0)
+                lease.copy_from([bytes(size)])
+                lease.commit()
+        return outcome.num_blocks, outcome.reason
+
+    with Child(write) as child:  # The fault would be SIGBUS.
+        assert child.result() == (0, MissReason.ERROR)
+
+
+def test_other_threads_run_while_many_mappings_are_dropped(open_pool, pool_dir):
+    def num_mapped():
+        return Path("/proc/self/maps").read_text().count(str(pool_dir))
+
+    pool = open_pool("16MiB")
+    hashes = chain("a", 64)
+    put(pool, hashes, 100_000)
+    may_run = threading.Event()
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # Now only a call that gives the GIL up lets the other thread run.
+    try:
+        with ThreadPoolExecutor(1) as threads:
+            for _ in range(2000):
+                assert get(pool, hashes, 100_000) == 64
+                num_before = num_mapped()
+                may_run.clear()
+                other = threads.submit(may_run.wait)
+                may_run.set()
+                was_done = other.done()
+                mapping.drop_kept_mappings()
+                has_run = other.done() and not was_done
+                assert num_mapped() <= num_before - 64
+                other.result()
+                if has_run:
+                    break
+    finally:
+        sys.setswitchinterval(interval)
+    assert has_run
 
 
 @pytest.mark.parametrize("max_mappings", [0, 100])

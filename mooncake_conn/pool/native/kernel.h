@@ -66,6 +66,7 @@ struct mapping {
 struct mapping *acquire_mapping(int fd, const struct stat *status, size_t limit);
 void release_mapping(struct mapping *mapping);
 void drop_mapping(dev_t device, ino_t inode);
+size_t mapped_bytes(void);
 void drop_all_mappings(void);
 void drop_truncated_mappings(size_t num_checks);
 void lock_mappings(void);

@@ -11,6 +11,9 @@ enum { NUM_BUCKETS = 1 << 15 };
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static struct mapping *buckets[NUM_BUCKETS];
 static size_t num_kept;
+static atomic_size_t kept_bytes;
+
+size_t mapped_bytes(void) { return kept_bytes; }
 
 void lock_mappings(void) { pthread_mutex_lock(&mutex); }
 
@@ -36,6 +39,7 @@ static void drop(struct mapping **link) {
     if (mapping) {
         *link = mapping->next;
         num_kept--;
+        kept_bytes -= mapping->size;
         release_mapping(mapping);
     }
 }
@@ -70,6 +74,7 @@ struct mapping *acquire_mapping(int fd, const struct stat *status, size_t limit)
         drop(link); // Another thread may have mapped it too.
         *mapping = (struct mapping){*link, status->st_dev, status->st_ino, address, size, .references = 2};
         *link = mapping;
+        kept_bytes += size;
     }
     unlock_mappings();
     return mapping;
@@ -82,12 +87,18 @@ void drop_mapping(dev_t device, ino_t inode) {
 }
 
 void drop_all_mappings(void) {
-    lock_mappings();
-    for (size_t bucket = 0; bucket < NUM_BUCKETS && num_kept; bucket++) {
-        while (buckets[bucket])
+    for (size_t bucket = 0; bucket < NUM_BUCKETS && kept_bytes;) {
+        lock_mappings();
+        while (bucket < NUM_BUCKETS && !buckets[bucket])
+            bucket++;
+        struct mapping *mapping = bucket < NUM_BUCKETS ? buckets[bucket] : NULL;
+        if (mapping) {
+            mapping->references++; // It is unmapped outside the lock, for which a thread may wait with the GIL.
             drop(&buckets[bucket]);
+        }
+        unlock_mappings();
+        release_mapping(mapping);
     }
-    unlock_mappings();
 }
 
 void drop_truncated_mappings(size_t num_checks) {

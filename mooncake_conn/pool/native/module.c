@@ -518,7 +518,10 @@ static PyObject *drop_one(PyObject *module, PyObject *arguments) {
 }
 
 static PyObject *drop_all(PyObject *module, PyObject *nothing) {
+    // Unmapping a large pool takes seconds, above all if it frees the memory of deleted files.
+    PyThreadState *thread = release_gil_for(mapped_bytes());
     drop_all_mappings();
+    retake_gil(thread);
     Py_RETURN_NONE;
 }
 
@@ -608,5 +611,8 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_nativ
 PyMODINIT_FUNC PyInit__native(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, set_up);
-    return PyModule_Create(&definition);
+    PyObject *module = PyModule_Create(&definition);
+    if (module && PyModule_AddIntConstant(module, "SOURCES_CRC", SOURCES_CRC))
+        Py_CLEAR(module);
+    return module;
 }
