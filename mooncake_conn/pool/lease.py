@@ -4,6 +4,7 @@ A lease is a context manager. Its payloads are valid until it is closed, and it 
 """
 
 import contextlib
+import resource
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -23,6 +24,17 @@ from .threads import for_each
 # What one lease keeps locked and open.
 MAX_LEASE_BLOCKS = 64
 MAX_LEASE_BYTES = 128 << 20
+MAX_WIDE_LEASE_BLOCKS = 256
+DESCRIPTORS_PER_BLOCK = 64  # A wide lease takes one in so many of the descriptors that the process may have.
+
+
+def wide_lease_blocks() -> int:
+    """Return the most blocks for a lease that is filled by one copy.
+
+    Each copy gives the GIL up, and a busy thread then keeps it for longer than 64 small blocks take.
+    """
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return max(MAX_LEASE_BLOCKS, min(limit // DESCRIPTORS_PER_BLOCK, MAX_WIDE_LEASE_BLOCKS))
 
 
 @dataclass(frozen=True)
@@ -39,10 +51,10 @@ class BlockBatch:
     def __getitem__(self, span: slice) -> "BlockBatch":
         return BlockBatch(self.namespace, self.hashes[span], self.sizes[span])
 
-    def lease_spans(self) -> Iterator[slice]:
+    def lease_spans(self, max_blocks: int = MAX_LEASE_BLOCKS) -> Iterator[slice]:
         """Cut the batch into spans that each fit one lease."""
         largest = max(max(self.sizes, default=1), 1)
-        step = max(1, min(MAX_LEASE_BLOCKS, MAX_LEASE_BYTES // largest))
+        step = max(1, min(max_blocks, MAX_LEASE_BYTES // largest))
         for start in range(0, len(self), step):
             yield slice(start, start + step)
 

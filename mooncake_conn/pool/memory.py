@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ..settings import MIN_CAPACITY_BYTES, Share, format_size
 from .directory import SHM_PATH
 
-MIN_FREE_INODES = 256  # A batch of new blocks takes two each.
+MIN_FREE_INODES = 1024  # A batch of new blocks takes two each.
 
 # The files of cgroup v2 and v1: the limit, the usage, and the keys of the page cache, which the kernel can take back.
 _CGROUP_FILES = {

@@ -8,7 +8,7 @@ from . import copies
 from .buffers import Blocks
 from .directory import UntrustedFileError
 from .eviction import Priorities
-from .lease import BlockBatch, Outcome, ReadLease, WriteLease, WrongSizeError
+from .lease import MAX_LEASE_BLOCKS, BlockBatch, Outcome, ReadLease, WriteLease, WrongSizeError, wide_lease_blocks
 from .store import Store
 
 
@@ -39,7 +39,7 @@ def read(store: Store, batch: BlockBatch, blocks: Blocks) -> Outcome:
 def write(store: Store, batch: BlockBatch, blocks: Blocks, priorities: Priorities) -> Outcome:
     """Store the blocks that are missing, in order, up to the first that finds no room."""
     outcome = Outcome()
-    with writing(store, batch, priorities, outcome) as leases:
+    with writing(store, batch, priorities, outcome, wide_lease_blocks()) as leases:
         for span, lease in leases:
             lease.copy_from(blocks[span])
             lease.commit()
@@ -71,12 +71,12 @@ def reading(store: Store, batch: BlockBatch, outcome: Outcome) -> Iterator[Itera
 
 @contextlib.contextmanager
 def writing(
-    store: Store, batch: BlockBatch, priorities: Priorities, outcome: Outcome
+    store: Store, batch: BlockBatch, priorities: Priorities, outcome: Outcome, max_blocks: int = MAX_LEASE_BLOCKS
 ) -> Iterator[Iterator[tuple[slice, WriteLease]]]:
     """Yield the leases for a batch, each with its span of it, until the pool is full. They add up in `outcome`."""
 
     def leases() -> Generator[tuple[slice, WriteLease], None, None]:
-        for span in batch.lease_spans():
+        for span in batch.lease_spans(max_blocks):
             if not slots or outcome.reason:
                 return
             if outcome.num_bytes and not slots.table.is_current():

@@ -187,7 +187,7 @@ def test_slots_deleted_under_an_intact_table_do_not_stay_in_memory(open_pool, po
 
 
 def test_a_long_write_ends_when_the_pool_is_replaced(open_pool, monkeypatch):
-    monkeypatch.setattr(lease, "MAX_LEASE_BLOCKS", 1)
+    monkeypatch.setattr(lease, "MAX_LEASE_BYTES", 1)
     pool, publish = open_pool(support.room_for(5)), Slots.publish_leading
     put(pool, chain("old", 5))
     put(pool, chain("older", 1))  # The queue of victims is filled.

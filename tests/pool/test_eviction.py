@@ -137,7 +137,7 @@ def test_no_block_outlives_an_earlier_one_of_its_chain(open_pool):
 
 def test_a_writer_that_lost_the_race_for_a_block_uses_that_slot_for_its_next(monkeypatch):
     """Two replicas often save one prompt at once."""
-    monkeypatch.setattr(lease, "MAX_LEASE_BLOCKS", 1)
+    monkeypatch.setattr(lease, "MAX_LEASE_BYTES", 1)
     with contextlib.closing(BarePool(capacity="256KiB")) as pool:
         hashes = [bytes([number]) * 32 for number in range(9)]
         batch = lease.BlockBatch(NAMESPACE, hashes, [pool.block_bytes] * 9)

@@ -76,10 +76,10 @@ def test_opening_on_a_full_tmpfs_names_the_fix(pool_dir):
 @needs_namespaces
 def test_a_tmpfs_that_runs_out_of_inodes_recycles_its_slots(pool_dir, caplog):
     def run():
-        mount_tmpfs(pool_dir, "size=64m,nr_inodes=400")
+        mount_tmpfs(pool_dir, "size=64m,nr_inodes=1200")
         pool = Pool("p", directory=pool_dir)
         for name in ("first", "second"):
-            assert put(pool, chain(name, 250), 1) == get(pool, chain(name, 250), 1) >= 64
+            assert put(pool, chain(name, 700), 1) == get(pool, chain(name, 700), 1) >= 64
         return caplog.messages
 
     (message,) = in_child(run)

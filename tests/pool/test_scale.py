@@ -4,10 +4,12 @@ import gc
 import resource
 import sys
 import tracemalloc
+from unittest import mock
 
-from mooncake_conn.pool import mapping
+from mooncake_conn.pool import copies, mapping
 from mooncake_conn.pool.records import read_records
 from mooncake_conn.pool.table import Table
+from tests.conftest import require
 
 from . import support
 from .support import FACTS, chain, get, put, room_for
@@ -36,6 +38,23 @@ def test_descriptors_and_mappings_do_not_grow_with_the_blocks(open_pool, pool_di
         return support.num_descriptors() - descriptors, len(support.mapped_files(pool_dir))
 
     assert support.in_child(run) == (0, 100 + 2)  # The table has two.
+
+
+def test_a_write_follows_the_limit_on_descriptors_as_it_changes(open_pool):
+    hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    require(hard_limit >= 1 << 14, "the hard limit on open files is below 16,384")
+
+    def run():
+        pool = open_pool("16MiB")
+        widest = []
+        for limit in (1 << 14, 1 << 13, 1 << 10):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard_limit))
+            with mock.patch.object(copies, "write_blocks", wraps=copies.write_blocks) as write_blocks:
+                assert put(pool, chain(limit, 300), 1) == get(pool, chain(limit, 300), 1) == 300
+            widest.append(max(len(call.args[1]) for call in write_blocks.call_args_list))
+        return widest
+
+    assert support.in_child(run) == [256, 128, 64]
 
 
 def test_a_request_costs_the_same_calls_and_rows_in_a_pool_ten_times_as_large(open_pool, pool_dir, monkeypatch):
