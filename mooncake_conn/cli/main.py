@@ -134,7 +134,7 @@ def _parser() -> argparse.ArgumentParser:
         default="sha256",
         help="(default: %(default)s)",
     )
-    add("--block-size", type=_count, metavar="TOKENS", help="(default: that of the pool's engines, or 16)")
+    add("--block-size", type=_count, default=16, metavar="TOKENS", help="(default: %(default)s)")
     add("--salt", help="the request's cache_salt")
     add("--lora", nargs=2, metavar=("NAME", "PATH"), help="the request's adapter")
 

@@ -1,6 +1,5 @@
 """`hash`: the block hashes of prompts, and how far each is cached."""
 
-import contextlib
 import functools
 import warnings
 from argparse import Namespace
@@ -18,8 +17,6 @@ from .inputs import read_prompts
 from .inspect import Model, attached, explain_no_pool, pool_exists, read_models, typed
 from .output import conclude, console, counted, say, table, warn
 
-DEFAULT_BLOCK_SIZE = 16
-
 Chains = Callable[[int, str], list[list[bytes]]]
 """Each prompt's hashes, for a block size and an algorithm."""
 
@@ -36,22 +33,16 @@ def hash_prompts(options: Namespace, settings: Settings) -> int:
     if not is_reproducible:
         fix = "No engine computes these. Use sha256, or give the engines and this command the same PYTHONHASHSEED."
         warn(f"{explain_unreproducible(options.algorithm)} {fix}")
+    listed: list[dict[str, Any]] = [
+        {"tokens": len(ids), "hashes": [each.hex() for each in chain], "cached": []}
+        for ids, chain in zip(prompts, chains(options.block_size, options.algorithm), strict=True)
+    ]
     has_pool = bool(options.pool) or pool_exists(settings)
-    with contextlib.ExitStack() as held:
-        models = []
-        if has_pool:
-            store, slots = held.enter_context(attached(settings))
-            models = read_models(slots)
-        usual_size = options.block_size or DEFAULT_BLOCK_SIZE
-        options.block_size = options.block_size or _block_size_of(models)
-        listed: list[dict[str, Any]] = [
-            {"tokens": len(ids), "hashes": [each.hex() for each in chain], "cached": []}
-            for ids, chain in zip(prompts, chains(options.block_size, options.algorithm), strict=True)
-        ]
-        for model in models:
-            block_size = model.recorded_count("hash_block_size") or usual_size
-            for prompt, found in zip(listed, _look_up(store, model, block_size, chains, options), strict=True):
-                prompt["cached"].append(found)
+    if has_pool:
+        with attached(settings) as (store, slots):
+            for model in read_models(slots):
+                for prompt, found in zip(listed, _look_up(store, model, chains, options), strict=True):
+                    prompt["cached"].append(found)
     if options.json:
         report = {
             "algorithm": options.algorithm,
@@ -69,24 +60,20 @@ def hash_prompts(options: Namespace, settings: Settings) -> int:
     if not listed[0]["cached"]:
         print()
         say(f"Nothing is cached: pool {settings.pool} is empty." if has_pool else explain_no_pool(settings))
+    notes = list(_explain_other_hashing(listed[0]["cached"], options))
+    if notes:
+        console.print("", *notes, sep="\n")
     return 0
 
 
-def _block_size_of(models: list[Model]) -> int:
-    """Return the block size that the pool's engines agree on, or else the default."""
-    sizes = {model.recorded_count("hash_block_size") or DEFAULT_BLOCK_SIZE for model in models if model.block_size}
-    return sizes.pop() if len(sizes) == 1 else DEFAULT_BLOCK_SIZE
-
-
-def _look_up(
-    store: Store, model: Model, block_size: int, chains: Chains, options: Namespace
-) -> Iterator[dict[str, Any]]:
+def _look_up(store: Store, model: Model, chains: Chains, options: Namespace) -> Iterator[dict[str, Any]]:
     """Yield how far each prompt is cached, hashed as this model's engines do.
 
     `tokens` is None if unknown.
     """
     engine = model.records[0].engine if model.records else {}
     algorithm = typed(model.facts, ALGORITHM_FACT, str) or options.algorithm
+    block_size = model.recorded_count("hash_block_size") or options.block_size
     seed = typed(model.facts, SEED_FACT, str)
     note = None
     if engine.get("problem") and not model.num_blocks:
@@ -140,9 +127,18 @@ def _show(prompt: dict[str, Any], options: Namespace) -> None:
             block_size = model["block_size"] or ""
             rows.append((model["id"][:8], model["name"], model["algorithm"], block_size, cached))
         console.print("", table(("Model", "Name", "Algorithm", ">Block size", ">Cached tokens"), rows))
-    other_sizes = sorted({model["block_size"] or size for model in prompt["cached"]} - {size})
-    if other_sizes:
-        choices = " or ".join(map(str, other_sizes))
-        console.print(
-            "", f"The hashes above are for blocks of {size}. For a model's own, add --block-size {choices}.", sep="\n"
-        )
+
+
+def _explain_other_hashing(models: list[dict[str, Any]], options: Namespace) -> Iterator[str]:
+    """Yield a line for each model whose hashes are not the printed ones.
+
+    The printed ones follow the options alone, so that a script gets the same whatever is running.
+    """
+    for model in models:
+        flags = []
+        if model["block_size"] not in (None, options.block_size):
+            flags.append(f"--block-size {model['block_size']}")
+        if model["algorithm"] in ALGORITHMS and model["algorithm"] != options.algorithm:
+            flags.append(f"--algorithm {model['algorithm']}")
+        if flags:
+            yield f"Model {model['id'][:8]} does not use the hashes above. For its own, give {' '.join(flags)}."

@@ -1,3 +1,5 @@
+import pytest
+
 from mooncake_conn import block_hashes
 from mooncake_conn.identity import ALGORITHM_FACT, SEED_FACT
 from tests.cli.program import fill
@@ -49,11 +51,22 @@ def test_a_missing_file_is_named(cli, tmp_path):
     assert f"{tmp_path}/none.json: No such file" in cli.error("hash", tmp_path / "none.json")
 
 
-def test_hashes_have_the_engines_block_size_unless_one_is_given(cli, join):
+def test_the_hashes_do_not_depend_on_what_is_running(cli, join):
     join(hash_block_size=128)
-    text = cli("hash", *range(300))
-    assert "2 blocks of 128" in text and block_hashes(range(300), 128)[1].hex() in text and "--block-size" not in text
-    text = cli("hash", "--block-size", 16, *range(300))
-    assert "18 blocks of 16" in text and "add --block-size 128" in text
-    join({"weights": "other"}, hash_block_size=32)
-    assert "add --block-size 32 or 128" in cli("hash", *range(300))
+    report = cli.json("hash", *range(300))
+    (prompt,) = report["prompts"]
+    assert (report["block_size"], prompt["cached"][0]["block_size"]) == (16, 128)
+    assert prompt["hashes"] == [each.hex() for each in block_hashes(range(300), 16)]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "flags"),
+    [("sha256", "--block-size 128"), ("sha256_cbor", "--block-size 128 --algorithm sha256_cbor")],
+)
+def test_a_model_that_hashes_otherwise_is_named_once_with_its_flags(cli, join, algorithm, flags):
+    join({ALGORITHM_FACT: algorithm}, hash_block_size=128)
+    prompts = str([list(range(300))] * 2)
+    text = cli("hash", text=prompts)
+    assert text.count("does not use the hashes above") == 1 and text.endswith(f"give {flags}.\n")
+    text = cli("hash", *flags.split(), text=prompts)
+    assert block_hashes(range(300), 128, algorithm)[1].hex() in text and "does not use" not in text
