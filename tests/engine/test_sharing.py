@@ -1,14 +1,18 @@
 """Two real engines share KV, and answer as if they had computed it."""
 
+import random
+
 import pytest
 
 from mooncake_conn import block_hashes
+from tests.cli.program import Program
 from tests.engine.answers import assert_same_answer, random_prompt
 from tests.engine.counts import assert_served
 from tests.engine.segments import stored_hashes
 
 B = 32
 PROMPT = random_prompt(4 * B)
+HUNDRED_BLOCKS = 3840 << 10  # A capacity that holds about so many.
 
 
 @pytest.mark.parametrize("as_a_user_runs_it", [False, True])
@@ -65,12 +69,13 @@ def test_generated_blocks_serve_the_next_turn(start_engine, llama, reference, po
     assert_served(second, next_turn, reference.generate(next_turn), 3 * B)
 
 
-def test_batches_with_chunked_prefill(start_engine, llama, reference, pool_name):
+def test_batches_with_chunked_prefill_and_then_sizing(start_engine, llama, reference, pool_name):
     shared = PROMPT[: 2 * B]
     prompts = [shared + random_prompt(length, seed=length) for length in (1, 30, 32, 100, 200, 333)]
     colds = reference.generate_batch(prompts, max_tokens=1)
-    first = start_engine(llama, {"pool": pool_name}, max_num_batched_tokens=50)
-    second = start_engine(llama, {"pool": pool_name}, max_num_batched_tokens=50, enable_prefix_caching=False)
+    settings = {"pool": pool_name, "capacity": HUNDRED_BLOCKS}
+    first = start_engine(llama, settings, max_num_batched_tokens=50)
+    second = start_engine(llama, settings, max_num_batched_tokens=50, enable_prefix_caching=False)
     for engine in (first, second):
         for cold, answer in zip(colds, engine.generate_batch(prompts, max_tokens=1), strict=True):
             assert_same_answer(cold, answer)
@@ -78,6 +83,33 @@ def test_batches_with_chunked_prefill(start_engine, llama, reference, pool_name)
     counts = second.counts()
     assert counts["hit_tokens"] == sum(min(len(prompt) // B * B, len(prompt) - 1) for prompt in prompts)
     assert counts["saved_blocks"] == counts["failed_loads"] == 0
+
+    assert_sizing_foretells_the_hits_after_a_resize(second, Program("--pool", pool_name))
+
+
+def assert_sizing_foretells_the_hits_after_a_resize(engine, cli):
+    """The engine has no prefix cache of its own, and the documents have twice the blocks that the pool holds."""
+    documents = random.Random(0).choices(range(50), k=100)
+    answers = {}
+
+    def hit_rate(capacity):
+        cli("clear", "--yes")
+        cli("resize", capacity)
+        before = engine.counts()
+        for document in documents:
+            answer = engine.generate(random_prompt(4 * B + 1, seed=1000 + document), max_tokens=1)
+            assert_same_answer(answers.setdefault(document, answer), answer)
+        added = engine.counts() - before
+        return added["hit_tokens"] / added["asked_tokens"]
+
+    really = {1: hit_rate(HUNDRED_BLOCKS)}
+    (report,) = cli.json("status")["pools"]
+    foretold = {point["capacity_ratio"]: point["hit_rate"] for point in report["sizing"]}
+    for ratio in (0.5, 2):
+        really[ratio] = hit_rate(int(HUNDRED_BLOCKS * ratio))
+    assert {ratio: foretold[ratio] for ratio in really} == pytest.approx(really, abs=0.05)
+    assert really[2] > really[0.5] + 0.25
+    assert report["sizing_advice"].startswith("Twice the memory would raise")
 
 
 def test_preempted_requests_answer_rightly_and_store_right_blocks(start_engine, llama, reference, pool_name):
