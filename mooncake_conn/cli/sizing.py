@@ -10,7 +10,7 @@ from ..pool.shadow_caches import CAPACITY_RATIOS, OWN_SIZE
 from ..pool.shadows import shadows_bytes
 from ..pool.slots import Slots
 from ..settings import Settings, format_size
-from .output import MAX_TEXT
+from .output import MAX_TEXT, counted
 
 MIN_REQUESTS = 50
 LEAST_GAIN = 0.02  # Less of the hit rate than this is not worth memory, and may be the sample's luck.
@@ -30,7 +30,9 @@ def read_sizing(slots: Slots, settings: Settings) -> dict[str, Any]:
         advice = "The pool has seen too little traffic for sizing, which needs about 100 requests."
     elif not caches.has_filled:
         rates = caches.hit_rates()
-        advice = "Keep this capacity: the pool has not filled yet, so more would not have helped."
+        # The pool itself may be full, of blocks from before the caches started.
+        seen = counted(caches.num_requests, "request")
+        advice = f"Keep this capacity for now: the last {seen} all fit in it, so more would not have helped."
     else:
         rates = caches.hit_rates()
         advice = _recommend(caches.hit_rates(), capacity, settings)

@@ -33,8 +33,8 @@ RequestPath = tuple[int, ...]
 
 _HOW_TO_TOKENIZE = (
     "An engine of your model turns text into token ids. If each line of log.jsonl is a request with a prompt or "
-    'messages, run: while read -r line; do printf %s "$line" | curl -s localhost:8000/tokenize '
-    "-H 'Content-Type: application/json' -d @-; echo; done < log.jsonl > tokens.jsonl"
+    'messages, run: grep { log.jsonl | while read -r line; do printf %s "$line" | curl -sS localhost:8000/tokenize '
+    "-H 'Content-Type: application/json' -d @-; echo; done > tokens.jsonl"
 )
 
 

@@ -1,5 +1,6 @@
 import json
 import random
+import subprocess
 
 import numpy as np
 import pytest
@@ -140,7 +141,7 @@ def test_another_salt_or_model_has_other_blocks(tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ('{"prompt": "Hello"}', "line 1: .*has text.*curl -s localhost:8000/tokenize"),
+        ('{"prompt": "Hello"}', "line 1: .*has text.*curl -sS localhost:8000/tokenize"),
         ('[1]\n{"messages": [{"role": "user", "content": "Hello"}]}', "line 2: .*has text.*/tokenize"),
         ('["Hello", "Goodbye"]', "has text.*/tokenize"),
         ("\nWhat is a cache?", "line 2: this is not JSON.*/tokenize"),
@@ -157,3 +158,12 @@ def test_what_has_no_token_ids_is_refused_with_the_way_to_get_them(tmp_path, tex
     (tmp_path / "trace").write_text(text)
     with pytest.raises(CommandError, match=cause):
         read_trace(str(tmp_path / "trace"), None)
+
+
+def test_the_command_that_an_error_offers_sends_every_request_of_a_log(tmp_path):
+    """The log has a blank line, no last newline and text that a shell could expand. `cat` stands in for the engine."""
+    requests = [json.dumps({"prompt": text}) for text in ("100%s \\n", "$(exit) `exit` 'a'  *")]
+    (tmp_path / "log.jsonl").write_text("\n\n".join(requests))
+    command = Program().error("replay", tmp_path / "log.jsonl").partition("run: ")[2]
+    subprocess.run(["sh", "-c", f"curl() {{ cat; }}; {command}"], cwd=tmp_path, check=True)
+    assert (tmp_path / "tokens.jsonl").read_text().splitlines() == requests

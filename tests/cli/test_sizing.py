@@ -50,7 +50,15 @@ def test_the_advice_can_be_pasted_and_gives_the_hits_that_it_promised(pool, cli)
     assert rates(cli)[1] is None
     pool.clear()
     assert ask(pool, 50) == pytest.approx(promised, abs=0.05)
-    assert "has not filled" in cli("status").splitlines()[-1]
+    assert "all fit in it" in cli("status").splitlines()[-1]
+
+
+def test_a_pool_that_is_full_of_older_blocks_is_not_called_unfilled(pool, cli):
+    ask(pool, 10**9, num_requests=40)
+    cli("resize", "768KiB")
+    ask(pool, 3, num_requests=100)
+    assert pool.used_bytes > 0.95 * pool.capacity
+    assert re.match(r"Keep this capacity for now: the last \d+ requests all fit", cli("status").splitlines()[-1])
 
 
 def test_prompts_that_never_return_need_no_memory(pool, cli):
