@@ -13,7 +13,7 @@ from ..pool.claims import ClaimBoard
 from ..pool.shadows import Demand
 from ..pool.slots import Slots
 from ..pool.store import Store
-from ..pool.table import ROW, Integers, Table
+from ..pool.table import ROW, Field, Integers, Table
 from . import reservations, tails
 from .layout import GroupLayout, ModelLayout, Transfer
 from .pace import Pace
@@ -56,6 +56,8 @@ class ModelCache:
         self._claims = ClaimBoard(store)
         self._open_saves: set[SavePlan] = set()
         self._saving: set[tuple[bytes, int, bytes]] = set()  # Requests in one batch often share a prefix.
+        self._records_read_at: tuple[int, int] | None = None
+        self._num_record_bytes = 0
 
     def new_prefix(self, variant: object = None) -> Prefix:
         """Return an empty chain. A `variant` has the facts of something that changes KV, such as an adapter."""
@@ -229,11 +231,19 @@ class ModelCache:
         is_in_one_part = sum(layout.num_parts for layout in self.groups) == 1
         if is_in_one_part or self._footprint(start, end) < budget // 2:
             return end
-        rows = slots.table.rows
-        budget -= int(rows.size[rows.is_record != 0].sum()) + slots.table.bookkeeping_bytes
+        budget -= self._record_bytes(slots.table) + slots.table.bookkeeping_bytes
         ends = range(start, end + 1)
         num_fitting = bisect.bisect_right(ends, budget, key=lambda each: self._footprint(start, each))
         return ends[max(num_fitting - 1, 0)]
+
+    def _record_bytes(self, table: Table) -> int:
+        """Return the memory of the pool's records. That reads every row, so generated blocks share one answer."""
+        moment = (table.generation, table.header[Field.CLOCK])
+        if moment != self._records_read_at:
+            self._records_read_at = moment
+            rows = table.rows
+            self._num_record_bytes = int(rows.size[rows.is_record != 0].sum())
+        return self._num_record_bytes
 
     def _footprint(self, start: int, end: int) -> int:
         """Return the memory of the blocks that a save from `start` to `end` writes or keeps, with their rows."""

@@ -56,14 +56,16 @@ class Prefix:
         if not self._chain.is_ranked(table):
             self.admit(slots, end, prompt_end, None)
             return
+        head_end = 0
         # Chunks that are being saved together keep one rank, or a later one could evict an earlier one.
         if not self.num_open_saves:
             if self._chain.has_aged(table):
                 self._chain.renew(table)
+                head_end = self._fresh_end(table, end)
                 self._touched_end = 0
-                self._noted_end = 0
+                self._noted_end = head_end
             self._let_go(table, end, prompt_end)
-        self._touch(table, end, prompt_end)
+        self._touch(table, end, prompt_end, head_end)
         self._note(slots, None)
 
     def touch_tail(self, table: Table, end: int) -> None:
@@ -79,16 +81,29 @@ class Prefix:
     def _note(self, slots: Slots, demand: Demand | None) -> None:
         # A request leaves about one recurrent state, which is spread over its blocks.
         size = self._layout.position_bytes + self._layout.state_bytes / max(len(self), 1)
-        slots.shadows.note(self._chain, self._key, range(self._noted_end, len(self)), size, demand)
+        slots.shadows.note(self._chain, self._key, range(self._noted_end, len(self)), size, demand, may_defer=True)
         self._noted_end = len(self)
 
-    def _touch(self, table: Table, end: int, prompt_end: int) -> int:
-        """Stamp what was not touched yet. Return where the first gap is among those blocks of full attention."""
+    def _fresh_end(self, table: Table, end: int) -> int:
+        """Return how much of full attention has the present tick. Requests on one document stamp it once for all."""
+        ends = [
+            self._chain.num_fresh(table, layouts[0], group.positions(group.needed(end))) * group.stride
+            for group, layouts in zip(self.index.groups, self.index.layouts, strict=True)
+            if group.window is None
+        ]
+        return min(ends, default=0)
+
+    def _touch(self, table: Table, end: int, prompt_end: int, head_end: int = 0) -> int:
+        """Stamp what was not touched yet. Return where the first gap is among those blocks of full attention.
+
+        Full attention needs no stamp before `head_end`.
+        """
         first_gap = end
         for group, layouts in zip(self.index.groups, self.index.layouts, strict=True):
             ends = {end} if group.window is None else {end, min(end, prompt_end)}
+            start = max(self._touched_end, head_end if group.window is None else 0)
             for needed in map(group.needed, ends):
-                blocks = range(max(needed.start, self._touched_end // group.stride), needed.stop)
+                blocks = range(max(needed.start, start // group.stride), needed.stop)
                 if not blocks:
                     continue
                 gaps = np.flatnonzero(self._refresh(table, layouts, group.positions(blocks)) < 0) % len(blocks)

@@ -20,6 +20,8 @@ GAP_SCALE = 256  # The mean gap is stored in fixed point.
 GAP_WINDOW = 64  # Samples that the running mean spans.
 ODDS_WINDOW = 1 << 17  # Requests for a block that the odds of a return span.
 RENEWAL_SHARE = 1 / 32  # Of the table's rows, which are evicted before a running request is stamped again.
+PROBE_STRIDE = 32  # One block in so many tells how far another request has stamped a chain.
+SPARE_KEYS = 256  # A growing chain is copied once in so many blocks.
 
 # An entry of the history: 28 bits of the key, 4 of the count, and the low 32 of the clock at the last request.
 _TAG_SHIFT = 36
@@ -41,6 +43,21 @@ class Priorities(NamedTuple):
         return Priorities(self.tick, self.stamps[span])
 
 
+class Ranking(NamedTuple):
+    """How a chain stamps its blocks at one moment."""
+
+    tick: int
+    bonuses: Integers  # In ticks. The last is that of all later blocks.
+
+    def stamps(self, positions: Integers) -> Integers:
+        bonuses: Integers = self.bonuses[np.minimum(positions, len(self.bonuses) - 1)]
+        return self.recencies(positions) + (bonuses << POSITION_BITS)
+
+    def recencies(self, positions: Integers) -> Integers:
+        """Return the stamps of plain LRU. Subtracting the position evicts a chain's tail before its head."""
+        return (self.tick << POSITION_BITS) - positions
+
+
 class Chain:
     """One request's blocks, first block first. All parts of one position get the same stamp.
 
@@ -50,16 +67,24 @@ class Chain:
 
     def __init__(self, model: bytes) -> None:
         self.keys: Keys = np.empty(0, np.uint64)
+        self._buffer = self.keys  # The keys, and room for more. A key that was written never changes.
         self._model_key = namespace_key(model)
-        self._bonuses: Integers = np.zeros(1, np.int64)  # In ticks. The last is that of all later blocks.
+        self._bonuses: Integers = np.zeros(1, np.int64)
         self._generation: int | None = None
         self._tick = 0
         self._num_evictions = 0  # The pool's count when the chain got its tick.
 
     def follow(self, hashes: Sequence[bytes]) -> None:
         """Add the keys of the hashes that a request has gained since the last call."""
-        if len(hashes) > len(self.keys):
-            self.keys = np.concatenate([self.keys, hash_keys(hashes[len(self.keys) : MAX_CHAIN_BLOCKS])])
+        start = len(self.keys)
+        stop = min(len(hashes), MAX_CHAIN_BLOCKS)
+        if stop <= start:
+            return
+        if stop > len(self._buffer):
+            self._buffer = np.empty(stop + SPARE_KEYS, np.uint64)
+            self._buffer[:start] = self.keys
+        self._buffer[start:stop] = hash_keys(hashes[start:stop])
+        self.keys = self._buffer[:stop]
 
     def is_ranked(self, table: Table) -> bool:
         return self._generation == table.generation
@@ -95,6 +120,20 @@ class Chain:
         ticks = rows.tick[:: rows.count // MIN_SLOTS]
         return bool(4 * np.count_nonzero(ticks > self._tick) > 3 * np.count_nonzero(ticks))
 
+    def num_fresh(self, table: Table, namespaces: Sequence[bytes], positions: slice) -> int:
+        """Return how many of the leading blocks another request has given the chain's tick already.
+
+        Requests stamp their chains from the head on, so a sample of the blocks answers for those between them.
+        """
+        rows = table.rows
+        probes = slice(positions.start, positions.stop, positions.step * PROBE_STRIDE)
+        slots = rows.find(self._part_keys(namespaces, probes))
+        num_probes = len(slots) // len(namespaces)
+        stale = np.flatnonzero((slots < 0) | (rows.tick[slots] < self._tick))
+        if len(stale):
+            num_probes = int((stale % num_probes).min())
+        return max(num_probes - 1, 0) * PROBE_STRIDE
+
     def refresh(self, table: Table, namespace: bytes, positions: slice = slice(None)) -> Integers:
         """Stamp those of the blocks that are present, and return each one's slot or -1."""
         return self.refresh_parts(table, [namespace], positions)
@@ -120,13 +159,11 @@ class Chain:
         rows.tick[slots] = max(self._tick - 1, 0)
         rows.stamp[slots] -= 1 << POSITION_BITS
 
-    def stamps(self, positions: Integers) -> Integers:
-        bonuses: Integers = self._bonuses[np.minimum(positions, len(self._bonuses) - 1)]
-        return self.recencies(positions) + (bonuses << POSITION_BITS)
+    def ranking(self) -> Ranking:
+        return Ranking(self._tick, self._bonuses)
 
-    def recencies(self, positions: Integers) -> Integers:
-        """Return the stamps of plain LRU. Subtracting the position evicts a chain's tail before its head."""
-        return (self._tick << POSITION_BITS) - positions
+    def stamps(self, positions: Integers) -> Integers:
+        return self.ranking().stamps(positions)
 
     def priorities(self, positions: Sequence[int] | None = None) -> Priorities:
         chosen = np.arange(len(self.keys)) if positions is None else np.array(positions, np.int64)

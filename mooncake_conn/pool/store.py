@@ -212,6 +212,7 @@ class Store:
     def _detach(self) -> None:
         self._leave()
         if self._slots:
+            self._slots.shadows.settle()
             self._slots = None
             drop_kept_mappings()
 

@@ -1,5 +1,6 @@
 """What the connector costs vLLM's scheduler on a long document, and what choosing victims costs in a large table."""
 
+import gc
 import statistics
 import tempfile
 import time
@@ -23,6 +24,7 @@ NUM_REQUESTS = 32
 BLOCK = 16
 LONG, SHORT = 128 * 1024, 1024
 REPEATS = 3
+DECODE_STEPS = 2 * BLOCK
 CONNECTOR_CALLS = (
     "get_num_new_matched_tokens",
     "update_state_after_alloc",
@@ -33,6 +35,17 @@ CONNECTOR_CALLS = (
     "get_kv_connector_stats",
     "take_events",
 )
+
+
+def without_tokens(execute_model):
+    """The rig's workers know the tokens, and pickling them for each would take most of a run."""
+
+    def run(step, **options):
+        for request in step.scheduled_new_reqs:
+            request.prompt_token_ids = request.prefill_token_ids = None
+        return execute_model(step, **options)
+
+    return run
 
 
 class TimedEngine:
@@ -50,6 +63,9 @@ class TimedEngine:
             engine_args={"hf_overrides": {"max_position_embeddings": 2 * LONG}},
         )
         self.engine = stack.enter_context(closing(rig.Engine(options)))
+        executor = self.engine.core.model_executor
+        executor.execute_model = without_tokens(executor.execute_model)
+        gc.freeze()  # As vLLM does once it has started.
         self.spent = Counter()
         self.time(self.engine.scheduler, ("schedule", "update_from_output"), "scheduler")
         self.time(self.engine.core, ["request_block_hasher"], "hashing")
@@ -74,14 +90,14 @@ class TimedEngine:
         """Returns the times of admitting a question of each request, and those of a mean decode step."""
         self.spent.clear()
         questions = [rig.prompt(20 + number, seed * NUM_REQUESTS + number) for number in range(NUM_REQUESTS)]
-        results = [self.engine.add(document + question, 4 * BLOCK + 8) for question in questions]
+        results = [self.engine.add(document + question, DECODE_STEPS + 4) for question in questions]
         while not all(result.tokens for result in results):
             self.engine.step()
         admission = self.spent.copy()
         self.spent.clear()
-        for _ in range(4 * BLOCK):
+        for _ in range(DECODE_STEPS):
             self.engine.step()
-        step = {account: spent / (4 * BLOCK) for account, spent in self.spent.items()}
+        step = {account: spent / DECODE_STEPS for account, spent in self.spent.items()}
         self.engine.run()
         assert all(result.tokens == result.expected and result.reused == len(document) for result in results)
         return admission, step
@@ -112,16 +128,19 @@ def shadow_caches(report, num_blocks):
     """Chats of 2k tokens, half of them new, with answers of 64 tokens. A smaller pool updates its caches more often."""
     with ExitStack() as stack:
         timed = TimedEngine(stack, 64 * 1024, capacity=num_blocks * 12 * 1024, tp=1)
-        stack.enter_context(mock.patch.object(Shadows, "note", Shadows.note))
-        timed.time(Shadows, ["note"], "shadows")
-        shares = []
-        for repeat in range(4 + REPEATS):
+        for name, account in (("note", "shadows"), ("_catch_up", "updates")):
+            stack.enter_context(mock.patch.object(Shadows, name, getattr(Shadows, name)))
+            timed.time(Shadows, [name], account)
+        shares, updates = [], []
+        for repeat in range(3 + REPEATS):
             timed.spent.clear()
             for number in range(NUM_REQUESTS):
                 timed.engine.add(rig.prompt(2048 + number, number + number % 2 * repeat * NUM_REQUESTS), 4 * BLOCK)
             timed.engine.run()
             shares.append(100 * timed.spent["shadows"] / timed.spent["scheduler"])
+            updates.append(100 * timed.spent["updates"] / timed.spent["scheduler"])
     report.add(f"the shadow caches' share of the scheduler, {num_blocks:,} blocks", shares[-REPEATS:], "<= 1", unit="%")
+    report.add("  and their updates, on a thread of their own", updates[-REPEATS:], unit="%")
 
 
 def in_ms(ours, theirs):
@@ -152,10 +171,14 @@ def victims(report):
     )
 
 
+def skip(*_):
+    """Unlike a mock, this keeps no record of its calls."""
+
+
 def main():
     report = Report("scheduler")
-    # The rig's check of every KV byte in every step would take minutes, and is no part of the scheduler's time.
-    with mock.patch.object(AttentionCache, "read"):
+    # The rig's writing and checking of KV in every step would take minutes, and is no part of the scheduler's time.
+    with mock.patch.multiple(AttentionCache, read=skip, write=skip):
         long_document(report)
         for num_blocks in (8000, 200_000):
             shadow_caches(report, num_blocks)

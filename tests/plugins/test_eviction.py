@@ -55,6 +55,22 @@ def test_a_running_request_keeps_its_head_while_others_turn_the_pool_over(make_e
     assert not faults(engine)
 
 
+def test_running_requests_on_one_document_keep_it_and_their_own_ends(make_engine):
+    engine, other = (make_engine(pool_of(220), num_blocks=256) for _ in range(2))
+    prompts = [prompt(70 * BLOCK) + prompt(40 * BLOCK + 2, seed) for seed in (101, 102)]
+    results = [engine.add(tokens, 12 * BLOCK) for tokens in prompts]
+    for number in range(1, 25):
+        for _ in range(BLOCK // 2):
+            engine.step()
+        assert reused(other, prompt(8 * BLOCK + 1, number)) == 0
+    engine.run()
+    for tokens, result in zip(prompts, results, strict=True):
+        assert result.tokens == result.expected
+        other.reset_prefix_cache()
+        assert hit(other, tokens + result.tokens) == 122 * BLOCK
+    assert not faults(engine)
+
+
 def test_after_long_answers_new_documents_hit_as_under_lru(make_engine, pool_name):
     engine, generator = make_engine(pool_of(84), prefix_caching=False), random.Random(0)
     for _ in range(15):

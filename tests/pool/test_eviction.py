@@ -5,8 +5,11 @@ import random
 import pytest
 
 from mooncake_conn.pool import doubling, lease, transfer, victims
-from mooncake_conn.pool.eviction import Priorities
-from mooncake_conn.pool.table import Field
+from mooncake_conn.pool.directory import Directory
+from mooncake_conn.pool.eviction import Chain, Priorities
+from mooncake_conn.pool.shadows import Demand, Shadows
+from mooncake_conn.pool.table import Field, Table
+from mooncake_conn.settings import Settings
 from tests.tiers.hosts import NAMESPACE, BarePool
 
 from . import support
@@ -196,6 +199,39 @@ def test_losing_the_shadow_caches_does_no_harm(open_pool, pool_dir, caplog, harm
     assert support.slots_of(pool).shadows.read().num_requests == 8
     support.assert_sound(pool)
     assert not caplog.messages
+
+
+def test_requests_during_a_lock_on_the_shadow_caches_count_once_it_ends(open_pool, pool_dir):
+    pool = open_pool(room_for(20))
+    serve(pool, [chain("first", 4)])
+    (path,) = pool_dir.glob("*.shadows")
+    with open(path, "rb") as file:
+        fcntl.flock(file, fcntl.LOCK_SH)
+        serve(pool, [chain(number, 4) for number in range(8)])
+    serve(pool, [chain("last", 4)])
+    assert support.slots_of(pool).shadows.read().num_requests == 10
+
+
+def test_shadow_caches_that_a_thread_updates_come_out_the_same(pool_dir):
+    def caches_after_traffic(may_defer):
+        folder = pool_dir / str(may_defer)
+        folder.mkdir()
+        directory = Directory(Settings(directory=str(folder)))
+        table = Table.open(directory, 1 << 30)
+        shadows, generator = Shadows(directory, table, lambda _: 3000), random.Random(0)
+        for _ in range(300):
+            request, hashes = Chain(NAMESPACE), chain(generator.randrange(100), 100)
+            for start, demand in ((0, Demand(0, 50, 1)), (50, None)):
+                request.follow(hashes[: start + 50])
+                request.use(table)
+                shadows.note(request, 0, range(start, start + 50), 1, demand, may_defer=may_defer)
+        shadows.settle()
+        shadows.note(request, 0, range(100), 1, None)
+        return shadows.read()
+
+    deferred = caches_after_traffic(True)
+    assert deferred.num_requests == 300
+    assert deferred.to_bytes() == caches_after_traffic(False).to_bytes()
 
 
 def test_a_large_table_is_searched_in_windows_and_still_gives_up_its_oldest(open_pool, monkeypatch):
