@@ -1,7 +1,7 @@
 """Checksums of a model's parameters, which show a write that nobody saw."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -48,8 +48,8 @@ class Checksums:
     def forget(self, ref: TensorRef) -> None:
         self._expected.pop(ref, None)
 
-    def clear(self) -> None:
-        self._expected.clear()
+    def clear(self, *, keep: Container[torch.nn.Module] = ()) -> None:
+        self._expected = {ref: known for ref, known in self._expected.items() if ref.module in keep}
         self._mismatches.clear()
 
     def hold(self) -> bool:

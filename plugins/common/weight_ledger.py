@@ -91,6 +91,7 @@ class WeightLedger:
         self._wants_digests = True
         self._needs_processing = False
         self._rebuilt: set[TensorRef] = set()
+        self._finished: set[torch.nn.Module] = set()  # Rebuilt, and the end of the session does not change them.
         # Of the present call to `load_weights`.
         self._call: list[_Arrival] = []
         self._num_explained = 0
@@ -126,6 +127,7 @@ class WeightLedger:
         self._wants_digests = wants_digests
         self._needs_processing = False
         self._rebuilt.clear()
+        self._finished.clear()
         self._since = next(self._serials)
 
     def end_session(self) -> bool:
@@ -137,7 +139,7 @@ class WeightLedger:
         with self._doubting_errors():
             is_whole = was_in_session and not self._doubt and self._drop_history_if_whole()
             if is_whole:
-                self._checksums.clear()
+                self._checksums.clear(keep=self._finished)
             elif self._needs_processing:
                 self.doubt("an update in place left out weights that the engine processes after loading")
             _synchronize()
@@ -341,8 +343,11 @@ class WeightLedger:
                 self.doubt("its loader ignored a tensor")
             self._arrivals[arrival.name] = arrival
         rebuilt = self._drop_ended_rebuilds()
-        if not self._is_in_session:
-            self._checksums.adopt(rebuilt)
+        if self._is_in_session:
+            # Their checksums show a write between this call and the end of the session.
+            rebuilt = [module for module in rebuilt if self._loading.takes_plain_writes(module)]
+            self._finished.update(rebuilt)
+        self._checksums.adopt(rebuilt)
 
     # Afterwards.
 

@@ -4,10 +4,14 @@ import contextlib
 import dataclasses
 import os
 import random
+import re
 import threading
+from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.checkpoint_weight_patch import (
     CheckpointWeightPatch,
@@ -16,6 +20,8 @@ from vllm.model_executor.model_loader.checkpoint_weight_patch import (
 
 from mooncake_conn import Pool
 from mooncake_conn.pool.records import read_records
+from mooncake_conn_plugins.vllm import compat
+from tests.cli.program import Program
 from tests.plugins.rig import Media, multi_connector, prompt, training
 from tests.plugins.rig.training import NAMES, tensors, write_checkpoint
 from tests.plugins.support import assert_nothing_left, counts, faults, gauges, hit, only_warning, segments, serve
@@ -169,6 +175,13 @@ def edit_then_load(model):
     model.load_weights(tensors(1, ["q"]))
 
 
+def edit_before_the_finish(engine, _):
+    call(engine, "start_weight_update")
+    call(engine, "update_weights", tensors(1))
+    directly(engine, edit)
+    call(engine, "finish_weight_update")
+
+
 def load_with_derived_state(engine, _):
     with pytest.MonkeyPatch.context() as patch:
         for worker in engine.workers:
@@ -196,6 +209,7 @@ DOUBTS = {
     "another transfer engine": use_another_engine,
     "an edit after a load": lambda engine, _: directly(engine, load_then_edit),
     "an edit before a load": lambda engine, _: directly(engine, edit_then_load),
+    "an edit before the finish": edit_before_the_finish,
     "derived state": load_with_derived_state,
 }
 
@@ -215,6 +229,90 @@ def test_any_doubt_keeps_the_engine_out_until_a_full_update(make_replica, pool_n
         assert hit(engine, prompt(40)) == 32, name
     warnings = engine.messages("WARNING")
     assert len(warnings) == len(set(warnings)) > 8
+
+
+def test_what_a_reload_may_not_renew_keeps_the_engine_out(make_replica):
+    engine, started = make_replica(), make_replica()
+    serve(started, prompt(40))
+    (worker,) = engine.workers
+    layer = worker.model.fused
+    experts = SimpleNamespace(unquantized_backend=SimpleNamespace(name="FLASHINFER_TRTLLM"))
+    cases = [
+        (worker.config.model_config, "quantization", "fp8", 0),
+        (type(worker.config.model_config), "use_mla", True, 0),
+        (worker.model, "quant_method", experts, 0),
+        (layer, "joined_gates", layer.weight.clone(), 0),
+        (layer, "view", layer.weight.data[1:], 32),
+        (layer, "process_weights_after_loading", lambda: None, 32 * compat.reload_runs_model_hooks()),
+    ]
+    for owner, name, value, num_hit_tokens in cases:
+        call(engine, "reload_weights")
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(owner, name, value, raising=False)
+            assert hit(engine, prompt(40)) == num_hit_tokens, name
+    assert any("keeps the tensor fused.joined_gates" in each for each in engine.messages("WARNING"))
+
+
+def test_attention_sinks_need_more_than_load_weights(make_replica):
+    engine = make_replica()
+    engine.workers[0].model.norm.impl = SimpleNamespace(sinks=torch.ones(4))
+    call(engine, "load_weights", tensors(1))
+    assert [hit(engine, prompt(40)) for _ in range(2)] == [0, 0]
+    update(engine, tensors(1))
+    assert [hit(engine, prompt(40)) for _ in range(2)] == [0, 32]
+
+
+def test_files_must_agree_on_the_tensors_that_vllm_tied_at_its_start(make_replica, monkeypatch, tmp_path):
+    def record_then_tie(model, record=reload.record_metadata_for_reloading):
+        record(model)
+        model.norm.weight = model.other.weight
+
+    class Retied(training.Model):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self.other = torch.nn.Module()
+            self.other.weight = torch.nn.Parameter(torch.zeros(4, 8), requires_grad=False)
+
+        def load_weights(self, weights):
+            for name, tensor in weights:
+                if name == "other":
+                    self.other.weight.weight_loader(self.other.weight, tensor)
+                else:
+                    super().load_weights([(name, tensor)])
+
+    monkeypatch.setattr(training, "Model", Retied)
+    monkeypatch.setattr(reload, "record_metadata_for_reloading", record_then_tie)
+    engine = make_replica()
+    engine.workers[0].config.model_config.word_embeddings_untied_by_checkpoint = True
+    for version, num_hit_tokens in ((1, 32), (2, 0)):
+        path = tmp_path / f"files-{version}"
+        path.mkdir()
+        save_file(dict(tensors(1), other=dict(tensors(version))["norm"]), path / "model.safetensors")
+        call(engine, "reload_weights", weights_path=str(path))
+        assert [hit(engine, prompt(40)) for _ in range(2)] == [0, num_hit_tokens]
+    assert "overwrote each other" in only_warning(engine)
+
+
+def test_status_and_doctor_follow_an_update(make_replica, pool_name):
+    program = Program("--pool", pool_name)
+
+    def live_engines_by_model():
+        (report,) = program.json("status")["pools"]
+        return sorted(Counter(engine["model_id"] for engine in report["engines"]).values())
+
+    def doctor():
+        with program.start("doctor") as process:  # Its exit status also depends on the machine.
+            return process.communicate()[0]
+
+    first, second = make_replica(), make_replica()
+    update(first, tensors(1))
+    assert hit(first, prompt(40)) == 0
+    assert live_engines_by_model() == [1, 1]
+    assert re.findall(r"^ok +(\d) engine", doctor(), re.MULTILINE) == ["1", "1"]
+    update(second, tensors(1))
+    assert hit(second, prompt(40)) == 32
+    assert live_engines_by_model() == [2]
+    assert re.findall(r"^ok +(\d) engine", doctor(), re.MULTILINE) == ["2"]
 
 
 def test_an_unfinished_update_shares_nothing(make_replica, pool_name):

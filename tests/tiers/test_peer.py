@@ -82,6 +82,21 @@ def test_the_seed_that_counts_is_the_effective_one(route, listener, start_host, 
     listener.wait_for_count("served_blocks", 4)
 
 
+def test_hosts_that_take_each_update_in_turn_have_no_outage_and_a_quiet_log(route, listener, start_host, caplog):
+    reader = start_host(inside=route.far, **route.reader).wait_for_tiers()
+    for step in range(4):
+        facts = FACTS | {"weights": f"tensors {step:032x}"}
+        hashes = chain(f"step {step}", 4)
+        listener.put(hashes)
+        reader.mover.set_identity(facts, {})
+        assert reader.fetch(hashes) == []
+        listener.mover.set_identity(facts, {})
+        wait_until(lambda hashes=hashes: reader.fetch(hashes) == WHOLE)
+    listener.wait_for_count("served_blocks", 16)
+    texts = ("is skipped", "is connected", "has other weights", "was refused")
+    assert [caplog.text.count(text) for text in texts] == [0, 1, 1, 1]
+
+
 def test_one_listener_serves_every_model_in_its_pool(route, listener, start_host):
     facts = FACTS | {"weights": "other"}
     listener.store.join(Record(namespace := namespace_digest(facts), facts, {"name": "second engine"}))

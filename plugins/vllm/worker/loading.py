@@ -1,11 +1,13 @@
 """How vLLM loads weights into a live model, as far as naming them needs it."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from vllm.model_executor.layers.attention import Attention, MMEncoderAttention
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.model_loader.reload import layerwise
 from vllm.platforms import current_platform
 
@@ -25,6 +27,7 @@ _NEVER_REBUILT = ("bias", "e_score_correction_bias")
 # They hand whole tensors of a checkpoint to `load_weights`, unless they follow a plan that bypasses it.
 _PLAIN_TRANSFER_ENGINES = frozenset({"NCCLWeightTransferEngine", "IPCWeightTransferEngine"})
 _PLAIN_MOE_BACKENDS = ("TRITON", "BATCHED_TRITON")
+_NOT_FROM_WEIGHTS = ("kv_cache", "lora_")  # How the names of such tensors begin.
 
 
 class VllmLoading:
@@ -65,8 +68,7 @@ class VllmLoading:
             # A CPU packs a linear layer's weight and drops it, or packs a convolution's in place.
             weight: Any = module.weight
             return bool(current_platform.is_cuda_alike() or (current_platform.is_cpu() and weight.ndim == 2))
-        backend = getattr(getattr(method, "unquantized_backend", None), "name", None)
-        return kind == "UnquantizedFusedMoEMethod" and backend in _PLAIN_MOE_BACKENDS and current_platform.is_cuda()
+        return False
 
     def obstacle(self) -> str | None:
         """Return why no update of this engine can be named, if none can."""
@@ -77,28 +79,66 @@ class VllmLoading:
             return "it moves its weights while it runs"
         if config.parallel_config.data_parallel_size > 1:
             return "other data parallel ranks hold some of its experts"
-        if hasattr(self._model, "process_weights_after_loading") and not compat.reload_runs_model_hooks():
+        return self._why_reloads_may_differ()
+
+    def _why_reloads_may_differ(self) -> str | None:
+        """What vLLM derives from weights may outlast a reload, so that the model is not as a start would make it."""
+        model_config = self._config.model_config
+        if model_config.quantization or model_config.use_mla:
+            return "an update may leave old values in what vLLM derives from quantized weights, or for MLA"
+        if any(map(_has_packed_experts, self._model.modules())):
+            return "vLLM packs its experts' weights at the start, and may not do the same after an update"
+        runs_hooks = compat.reload_runs_model_hooks()
+        if not runs_hooks and any(map(_has_own_hook, self._model.modules())):
             return "this release of vLLM does not update what this model derives from its weights"
-        if any(map(_packs_experts_once, self._model.modules())):
-            return "vLLM packs its experts' weights at the start, and not after an update"
-        return None
+        name = next(_loose_tensors(self._model), None)
+        return name and f"its model keeps the tensor {name}, which an update does not renew"
 
     @functools.cached_property
     def _derives_weights(self) -> bool:
-        hooked = (module for module in self._model.modules() if hasattr(module, "process_weights_after_loading"))
-        has_hook = any(not isinstance(module, Attention | MMEncoderAttention) for module in hooked)
         model_config = self._config.model_config
-        return bool(has_hook or model_config.quantization or model_config.use_mla)
+        if model_config.quantization or model_config.use_mla:
+            return True
+        return any(_has_own_hook(each) or _has_experts(each) or _has_sinks(each) for each in self._model.modules())
 
 
-def _packs_experts_once(module: torch.nn.Module) -> bool:
-    """An update skips the hook of an unquantized MoE kernel. A CPU's then computes with weights that are not packed."""
-    method = getattr(module, "quant_method", None)
-    if not hasattr(method, "unquantized_backend"):
+def _has_own_hook(module: torch.nn.Module) -> bool:
+    """Return whether the module derives something from weights, besides what every release's reload renews."""
+    is_renewed = isinstance(module, Attention | MMEncoderAttention | QuantizeMethodBase)
+    return hasattr(module, "process_weights_after_loading") and not is_renewed
+
+
+def _has_sinks(module: torch.nn.Module) -> bool:
+    """FlashInfer computes with a copy of the attention sinks."""
+    return getattr(getattr(module, "impl", None), "sinks", None) is not None
+
+
+def _has_experts(module: torch.nn.Module) -> bool:
+    return hasattr(getattr(module, "quant_method", None), "unquantized_backend")
+
+
+def _has_packed_experts(module: Any) -> bool:
+    """An update skips the hook of an unquantized MoE kernel. Only Triton's on CUDA takes the weights as they come."""
+    if not _has_experts(module):
         return False
-    experts = getattr(getattr(method, "moe_kernel", None), "fused_experts", None)
-    hook = getattr(experts, "process_weights_after_loading", None)
-    return hook is None or not hook.__module__.endswith(".modular_kernel")  # That one does nothing.
+    return not (current_platform.is_cuda() and module.quant_method.unquantized_backend.name in _PLAIN_MOE_BACKENDS)
+
+
+def _loose_tensors(model: torch.nn.Module) -> Iterator[str]:
+    """Yield the names of tensors that are neither parameters nor buffers, nor views of those.
+
+    One may be a copy of old weights, such as the gates that 0.32 joins in its first forward pass. A level 2 sleep may
+    also have discarded it.
+    """
+    owned = {each.untyped_storage().data_ptr() for each in itertools.chain(model.parameters(), model.buffers())}
+    for path, module in model.named_modules():
+        if hasattr(module, "process_weights_after_loading"):
+            continue  # That renews them.
+        for name, value in vars(module).items():
+            if not isinstance(value, torch.Tensor) or name.startswith(_NOT_FROM_WEIGHTS):
+                continue
+            if value.is_floating_point() and value.numel() > 1 and value.untyped_storage().data_ptr() not in owned:
+                yield f"{path}.{name}".lstrip(".")
 
 
 def offloads_by_prefetching(config: Any) -> bool:

@@ -178,7 +178,9 @@ class WeightMonitor:
         given = _arguments(method, args, kwargs)
         reads_files = given.get("weights_iterator") is None
         start_ns = time.time_ns()
-        self._ledger.begin_session(wants_digests=not reads_files)
+        # At its start vLLM ties a head that equals the embeddings. Only digests show that new files still allow that.
+        may_be_retied = self._config.model_config.word_embeddings_untied_by_checkpoint
+        self._ledger.begin_session(wants_digests=may_be_retied or not reads_files)
         if not given.get("is_checkpoint_format", True):
             self._ledger.doubt("it loaded weights in a kernel's format")
         with self._updating():
@@ -192,7 +194,7 @@ class WeightMonitor:
     def _end_reload_of_files(self, start_ns: int) -> None:
         ledger = self._ledger
         ledger.why_lost = ""
-        if not ledger.end_session():
+        if not ledger.end_session() or ledger.settle() is None:
             ledger.lose(ledger.why_lost or "the checkpoint that it reloaded lacks some weights")
             return
         try:

@@ -6,7 +6,8 @@ import queue
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ....identity import encode_facts
+from ....errors import logger
+from ....identity import differences, encode_facts
 from ....settings import DEFAULT_PEER_PORT, Address, TierUrl, parse_address
 from ...base import TOO_SLOW, Buffer, Context, RefusedError, Tier, TierError
 from . import protocol
@@ -16,6 +17,10 @@ from .protocol import Message
 class _Handshake(NamedTuple):
     facts: Mapping[str, object] | None
     identity: bytes  # The digest of the facts, which every later message carries.
+
+
+class _OtherWeightsError(RefusedError):
+    """The peer differs in nothing but its weights."""
 
 
 class PeerTier(Tier):
@@ -29,6 +34,7 @@ class PeerTier(Tier):
         self._secret = protocol.read_secret(self._address)
         self._idle: queue.LifoQueue[Connection] = queue.LifoQueue()
         self._handshake = _Handshake(facts=None, identity=b"")
+        self._has_told_of_weights = False
 
     def connect(self) -> None:
         """Shake hands. Without an engine's facts this only shows that the peer answers and has our secret."""
@@ -38,7 +44,9 @@ class PeerTier(Tier):
         reply, _ = self._exchange(Message("hello", identity, encoded))
         if reply.kind != "ok" and facts is not None:
             theirs = protocol.decode_facts(reply.data)
-            raise RefusedError(protocol.explain_mismatch(facts, theirs, self.context.fixes))
+            differing = [each.fact for each in differences(facts, theirs, self.context.fixes)]
+            kind = _OtherWeightsError if differing == ["weights"] else RefusedError
+            raise kind(protocol.explain_mismatch(facts, theirs, self.context.fixes))
         self._handshake = _Handshake(facts, identity)
 
     def contains(self, keys: Sequence[str]) -> list[bool]:
@@ -58,6 +66,16 @@ class PeerTier(Tier):
         return loaded
 
     def _ask(self, kind: str, keys: Sequence[str]) -> tuple[bytes, list[memoryview]]:
+        try:
+            return self._ask_as_ourselves(kind, keys)
+        except _OtherWeightsError:
+            # In a training loop one host takes each update first. An outage would go on after the other had followed.
+            if not self._has_told_of_weights:
+                self._has_told_of_weights = True
+                logger.info("Tier %s has other weights now. Its blocks miss whenever that is so.", self.url.label)
+            return bytes(len(keys)), []
+
+    def _ask_as_ourselves(self, kind: str, keys: Sequence[str]) -> tuple[bytes, list[memoryview]]:
         if self._handshake.facts is not self.context.facts:
             self.connect()
         reply, blocks = self._exchange(Message(kind, self._handshake.identity, keys=tuple(keys)))

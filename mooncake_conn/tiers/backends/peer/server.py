@@ -146,7 +146,10 @@ class PeerServer:
             default=_Identity({}, self._context.fixes),
         )
         reason = protocol.explain_mismatch(nearest.facts, theirs, nearest.fixes)
-        self._refuse(f"identity {hello.identity[:1].hex()}", f"Peer {sender}", reason)
+        # A training loop has new weights at every step, and those get one warning.
+        differing = [each.fact for each in differences(nearest.facts, theirs, nearest.fixes)]
+        kind = "weights" if differing == ["weights"] else f"identity {hello.identity[:1].hex()}"
+        self._refuse(kind, f"Peer {sender}", reason)
         return Message("refused", data=encode_facts(nearest.facts))
 
     def _read_identities(self) -> None:
