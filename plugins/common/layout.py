@@ -125,10 +125,7 @@ def check_round_trip(layout: KVLayout, layers: Mapping[str, Layer]) -> None:
     try:
         for view, pattern in zip(views, patterns, strict=True):
             view.copy_(pattern)
-        table = ChunkTable(layout.bundles)
-        payload = torch.empty(layout.block_bytes, dtype=torch.uint8, device=layout.device)
-        table.gather(torch.from_numpy(table.locate([0])).to(layout.device), payload)
-        table.scatter(torch.from_numpy(table.locate([1])).to(layout.device), payload)
+        _copy_first_block_to_second(layout)
         for name, view, pattern in zip(layers, views, patterns, strict=True):
             first, _, third = pattern.chunk(3)
             if not torch.equal(view.cpu(), torch.cat([first, first, third])):
@@ -136,6 +133,19 @@ def check_round_trip(layout: KVLayout, layers: Mapping[str, Layer]) -> None:
     finally:
         for view, original in zip(views, originals, strict=True):
             view.copy_(original)
+
+
+def _copy_first_block_to_second(layout: KVLayout) -> None:
+    """Go through a payload, by the views that this device's copier uses."""
+    payload = torch.empty(layout.block_bytes, dtype=torch.uint8, device=layout.device)
+    if layout.device.type == "cpu":
+        for bundle, part in zip(layout.bundles, layout.over(payload).bundles, strict=True):
+            part[0] = bundle[0]
+            bundle[1] = part[0]
+    else:
+        table = ChunkTable(layout.bundles)
+        table.gather(torch.from_numpy(table.locate([0])).to(layout.device), payload)
+        table.scatter(torch.from_numpy(table.locate([1])).to(layout.device), payload)
 
 
 def _by_block(name: str, layer: Layer) -> torch.Tensor:

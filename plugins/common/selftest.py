@@ -18,6 +18,7 @@ from mooncake_conn.client import CacheClient, EngineInfo, Group, GroupLayout, Ou
 from mooncake_conn.errors import SettingError, printable
 from mooncake_conn.settings import Settings, format_size
 
+from .errors import UnsupportedError
 from .jobs import Job
 from .layout import KVLayout, Layer, check_round_trip
 from .staging import StagedCopier
@@ -81,9 +82,23 @@ def pool_bytes(device: torch.device) -> int:
     return SCALES[device.type].prompt_bytes * 5 // 4
 
 
-@torch.inference_mode()
 def run(device: torch.device, settings: Settings) -> dict[str, Any]:
     """Return the report. The caller removes the pool that the settings name."""
+    try:
+        return _run(device, settings)
+    except torch.OutOfMemoryError:
+        needed = format_size(5 * SCALES[device.type].prompt_bytes)
+        raise SettingError(f"The test needs {needed} free on {device}. Stop an engine there.") from None
+    except (RuntimeError, UnsupportedError) as error:  # torch counts GPUs that it cannot use, as under an old driver.
+        cause = printable(str(error).partition("\n")[0], limit=500).rstrip(".")
+        raise SettingError(
+            f"The test could not run on {device}: {cause}. Check the driver, and that the device is free. If other "
+            "programs work there, do not use the cache, and report this."
+        ) from None
+
+
+@torch.inference_mode()
+def _run(device: torch.device, settings: Settings) -> dict[str, Any]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     else:
@@ -91,11 +106,7 @@ def run(device: torch.device, settings: Settings) -> dict[str, Any]:
     shapes = []
     with contextlib.closing(CacheClient(replace(settings, capacity=pool_bytes(device)))) as client:
         for name, num_heads in HEADS_BY_SHAPE.items():
-            try:
-                shapes.append({"name": name} | Trial(client, device, num_heads).run())
-            except torch.OutOfMemoryError:
-                needed = format_size(5 * SCALES[device.type].prompt_bytes)
-                raise SettingError(f"The test needs {needed} free on {device}. Stop an engine there.") from None
+            shapes.append({"name": name} | Trial(client, device, num_heads).run())
     report: dict[str, Any] = {"device": str(device), "torch": torch.__version__}
     report["device_name"] = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     for name in ("load_ratio", "save_ratio"):

@@ -153,8 +153,8 @@ class StagedCopier(DirectCopier):
         self._uploads = Staging(make_stream(), layouts, tables, buffer_bytes)
         self._downloads = Staging(make_stream(), layouts, tables, buffer_bytes)
         self.memory = CopierMemory(*map(sum, zip(self._uploads.memory, self._downloads.memory, strict=True)))
-        self._loader = ThreadPoolExecutor(1, "mooncake-conn-load", self._uploads.stream.bind_thread)
-        self._saver = ThreadPoolExecutor(1, "mooncake-conn-save", self._downloads.stream.bind_thread)
+        self._loader = _start_thread("mooncake-conn-load", self._uploads.stream)
+        self._saver = _start_thread("mooncake-conn-save", self._downloads.stream)
         self._wanted_loads: set[int] = set()
         self._load_after: Event
         self._saves: dict[int, Save] = {}  # Those with no result yet. Whichever thread pops one gives its result.
@@ -294,6 +294,13 @@ def make_copier(client: CacheClient, layouts: Mapping[int, KVLayout], stage: int
     if device.type != "cuda":
         raise UnsupportedError(f"its KV is on a device of type {device.type}, and not a CPU or CUDA")
     return StagedCopier(client, layouts, stage, make_stream=lambda: CudaStream(device))
+
+
+def _start_thread(name: str, stream: CopyStream) -> ThreadPoolExecutor:
+    """Start it now. If that failed under a job, the job would get no result, or would run after it had failed."""
+    thread = ThreadPoolExecutor(1, name)
+    thread.submit(stream.bind_thread).result()
+    return thread
 
 
 def _staged_bytes(table: ChunkTable) -> int:

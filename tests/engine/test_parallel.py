@@ -1,8 +1,10 @@
 """Engines of several ranks share with each other, and with engines of another size."""
 
+import functools
+
 from mooncake_conn import Pool
 from tests.engine.answers import random_prompt
-from tests.engine.counts import assert_served
+from tests.engine.counts import assert_served, wait_until
 from tests.engine.segments import block_files, damage
 
 BY_TWO, BY_ONE = random_prompt(128), random_prompt(128, seed=1)
@@ -54,6 +56,36 @@ def test_sliding_windows_cross_tensor_parallel_sizes(start_engine, gemma, pool_n
     double, single = start_engine(gemma, {"pool": pool_name}, **TWO_RANKS), start_engine(gemma, {"pool": pool_name})
     for writer, reader, prompt in ((double, single, [*BY_TWO, 1]), (single, double, [*BY_ONE, 1])):
         assert_served(reader, prompt, writer.generate(prompt), 128)
+
+
+def copy_as_on_a_gpu():
+    from mooncake_conn_plugins.common import staging
+    from tests.plugins.streams import Gate, GatedCopier
+
+    staging.make_copier = functools.partial(GatedCopier, gate=Gate())
+
+
+def let_copies_run(worker, may_run):
+    from mooncake_conn_plugins.common import staging
+
+    gate = staging.make_copier.keywords["gate"]
+    if may_run:
+        gate.set()
+    else:
+        gate.clear()
+
+
+def test_a_reset_ends_the_background_saves_of_every_rank(start_engine, llama, pool_dir):
+    engine = start_engine(llama, {"directory": pool_dir}, prepare=copy_as_on_a_gpu, **TWO_RANKS)
+    engine.call(lambda llm: llm.collective_rpc(let_copies_run, args=(False,)))
+    cold = engine.generate(BY_TWO)
+    engine.reset_prefix_cache()
+    engine.call(lambda llm: llm.collective_rpc(let_copies_run, args=(True,)))
+    assert_served(engine, BY_TWO, cold, 0)
+    wait_until(lambda: len(block_files(pool_dir)) == 8, "the saves")
+    engine.reset_prefix_cache()
+    assert_served(engine, BY_TWO, cold, WHOLE)
+    assert engine.counts()["skipped_saves cancelled"] >= 4
 
 
 def test_data_parallel_replicas_share(start_server, llama, pool_name):

@@ -1,14 +1,26 @@
 """Copies that end after their step, as on a GPU: what they hold, when they give way, and resets beside them."""
 
+from unittest import mock
+
 import pytest
 
 from mooncake_conn.settings import Settings
+from mooncake_conn_plugins.common.chunks import ChunkTable
 from mooncake_conn_plugins.vllm.metadata import settle_call
 from mooncake_conn_plugins.vllm.scheduler.block_holds import BlockHolds
 from mooncake_conn_plugins.vllm.worker import worker
 from tests.plugins.rig import RELEASE, WrongKVError, prompt
 from tests.plugins.rig.options import Layer
-from tests.plugins.support import assert_nothing_left, counts, faults, hit, segments, serve
+from tests.plugins.streams import SlowStream
+from tests.plugins.support import (
+    assert_nothing_left,
+    assert_serves_without_the_cache,
+    counts,
+    faults,
+    hit,
+    segments,
+    serve,
+)
 
 TOKENS = prompt(100)
 on_each_release = pytest.mark.every_release
@@ -55,6 +67,22 @@ def test_the_start_up_line_has_the_memory_that_copies_take(make_engine, use_stag
     assert "memory" not in make_engine().messages("INFO")[0]
     use_staging(blocks_per_buffer=3)  # With the rows, 3.5 blocks of 4 KiB.
     assert "take 28 KiB of GPU memory and 56 KiB of pinned memory" in make_engine().messages("INFO")[0]
+
+
+def test_an_engine_whose_copies_cannot_use_the_device_stays_out(make_engine, use_staging, monkeypatch, pool_name):
+    use_staging()
+    monkeypatch.setattr(SlowStream, "bind_thread", mock.Mock(side_effect=RuntimeError("the device is busy")))
+    assert_serves_without_the_cache(make_engine(), pool_name, "the device is busy")
+
+
+def test_only_staged_copies_need_torchs_private_storages(make_engine, use_staging, monkeypatch):
+    monkeypatch.delattr("torch._C._construct_storage_from_data_pointer")
+    serve(make_engine(), TOKENS)
+    assert hit(make_engine(), TOKENS) == 96
+    use_staging()
+    engine = make_engine()
+    assert engine.generate(TOKENS).reused == 0
+    assert "_construct_storage_from_data_pointer" in engine.messages("WARNING")[0]
 
 
 def save_beside_a_request_that_wants_the_same_blocks(make_engine, use_staging, **options):
@@ -221,6 +249,23 @@ def test_a_save_that_reaches_a_worker_after_the_reset_that_ended_it_stores_nothi
     engine.core.model_executor.collective_rpc(settle_call(Settings(pool_name)), args=(1000,))
     serve(engine, TOKENS)
     assert (faults(engine), segments(pool_name)) == ({"skipped_saves cancelled": 6}, [])
+
+
+def test_no_copy_of_a_save_that_gave_way_reads_the_cache_after_a_pause(make_engine, use_staging, monkeypatch):
+    """A sleep, or a weight update that borrows the cache's memory, then unmaps it."""
+    monkeypatch.setattr(worker, "SETTLE_SECONDS", 0.01)
+    gate = use_staging()
+    engine = make_engine(num_blocks=13)
+    gate.clear()
+    finish(engine, engine.add(prompt(165)))
+    gate.copiers[0].drain(timeout=0.05)  # Its first blocks are now in flight.
+    serve(engine, prompt(165, seed=1), extra_args={"kv_transfer_params": {"max_offload_tokens": 0}})
+    assert faults(engine) == {"skipped_saves staging": 10}
+    pause_and_resume(engine)
+    late_reads = []
+    monkeypatch.setattr(ChunkTable, "gather", lambda table, rows, target: late_reads.append(rows))
+    gate.copiers[0].drain()
+    assert late_reads == []
 
 
 def test_a_reset_lets_saves_end_if_they_can(make_engine, use_staging, monkeypatch):

@@ -5,7 +5,7 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 from tests.plugins.rig import multi_connector, prompt
-from tests.plugins.support import counts, hit, segments, serve
+from tests.plugins.support import counts, faults, hit, segments, serve
 from tests.plugins.test_rig import STORE, DictConnector
 
 
@@ -30,6 +30,11 @@ class SynchronousConnector(DictConnector):
     def get_num_new_matched_tokens(self, request, num_computed_tokens):
         return super().get_num_new_matched_tokens(request, num_computed_tokens)[0], False
 
+    def get_finished(self, finished_req_ids):
+        return None, None
+
+
+class EndlessConnector(DictConnector):
     def get_finished(self, finished_req_ids):
         return None, None
 
@@ -105,6 +110,20 @@ def test_an_evicted_block_cannot_fail_a_request(make_engine, make_multi, pool_na
     assert hit(engine, prompt(70)) == 32
     assert "kv_load_failure_policy is now 'recompute'" in engine.messages("WARNING")[0]
     assert make_multi(fields={"kv_load_failure_policy": "recompute"}).messages("WARNING") == []
+
+
+@pytest.mark.every_release
+def test_a_reset_leaves_blocks_that_another_connector_fills_after_our_load_failed(make_engine, make_multi, pool_name):
+    make_engine(connector=DictConnector).generate(prompt(70))
+    serve(make_engine(), prompt(70))
+    segments(pool_name, prompt(70), 0)[0].unlink()
+    engine = make_multi(EndlessConnector, ours_first=True)
+    result = engine.add(prompt(70))
+    for _ in range(6):
+        engine.step()
+    assert (sum(faults(engine).values()), result.request.status.name) == (1, "WAITING_FOR_REMOTE_KVS")
+    with engine.active():
+        assert not engine.core.reset_prefix_cache()
 
 
 def test_our_counts_survive_the_multi_connectors_wrapping(make_multi):

@@ -3,12 +3,14 @@
 import json
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
 from mooncake_conn.cli.main import main
 from mooncake_conn.client import CacheClient, Outcome
 from mooncake_conn.errors import MissReason, SettingError
+from mooncake_conn.settings import Settings
 from tests.cli.program import Program
 from tests.conftest import require_module
 
@@ -57,7 +59,7 @@ def test_one_wrong_bit_fails_it(run_small, monkeypatch):
     scatter = ChunkTable.scatter
 
     def flip_then_scatter(table, rows, source):
-        source[-1] ^= len(rows) > table.chunks_per_block  # The check at start-up, of one block, passes.
+        source[-1] ^= 1
         scatter(table, rows, source)
 
     monkeypatch.setattr(ChunkTable, "scatter", flip_then_scatter)
@@ -70,6 +72,20 @@ def test_lost_saves_fail_it(run_small, monkeypatch):
     status, text = run_small("--json")
     report = json.loads(text)
     assert (status, report["ok"], report["lost_saves"], report["wrong_blocks"]) == (1, False, 2 * (8 + 64), 0)
+
+
+@pytest.mark.parametrize(
+    ("error", "words"),
+    [
+        (RuntimeError("The driver is too old.\nCompile with DSA."), "on cpu: The driver is too old. Check the driver"),
+        (torch.OutOfMemoryError(), "free on cpu. Stop an engine"),
+    ],
+    ids=["driver", "memory"],
+)
+def test_a_device_that_cannot_be_used_gets_a_clear_error(pool_name, monkeypatch, error, words):
+    monkeypatch.setattr(torch, "set_num_threads", mock.Mock(side_effect=error))
+    with pytest.raises(SettingError, match=words):
+        selftest.run(torch.device("cpu"), Settings(pool_name))
 
 
 def test_without_torch_it_says_so():

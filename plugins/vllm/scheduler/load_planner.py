@@ -52,6 +52,7 @@ class LoadPlanner:
     def on_allocated(self, state: RequestState, blocks: Any, num_tokens: int) -> None:
         """vLLM has taken `num_tokens` of our hit, perhaps none, and has given the request its blocks."""
         job = self._jobs.new_job(state)
+        state.is_parked = bool(num_tokens)
         if num_tokens:
             # The request now waits for this job, so it is queued first. Without transfers it fails cleanly.
             state.has_loaded = True

@@ -44,6 +44,7 @@ class RequestState:
     oldest_step: int = 0  # None of its KV was computed before this step.
     is_admitted: bool = False
     has_loaded: bool = False
+    is_parked: bool = False  # Its last blocks were allocated for our load, and not to run or for another connector's.
     has_prefetched: bool = False
     prefetch: Prefetch | None = None
     num_planned: int = 0  # The blocks before this have been considered for saving.
@@ -79,6 +80,7 @@ class RequestState:
         self.num_planned = 0
         self.is_admitted = False
         self.has_loaded = False
+        self.is_parked = False
         self.has_prefetched = False
 
 

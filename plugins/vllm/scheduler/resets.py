@@ -33,10 +33,9 @@ class Resets:
             return  # vLLM refuses this reset, with or without us.
         # A request has blocks from the start of its load, and keeps them after an abort until the load is reported.
         parked = {load.state for load in self._jobs.loads()}
-        parked.update(
-            each for each in states if each.has_loaded and each.num_preemptions == each.request.num_preemptions
-        )
-        if self._jobs:
+        parked.update(each for each in states if each.is_parked)
+        # A cancelled save is reported at once, so a copy may outlast all jobs. A sleep is about to unmap its blocks.
+        if self._jobs or (self._holds.are_needed and self._jobs.next_id):
             outputs = self._core.model_executor.collective_rpc(self._settle_call, args=(self._jobs.next_id,))
             self._holds.release_all()
             for output in outputs:
