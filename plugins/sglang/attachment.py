@@ -32,7 +32,14 @@ def start(context: Any, load_start_ns: int, scheduler: Any) -> None:
     if attach(scheduler.tree_cache, runner, SchedulerWeightUpdaterManager, arguments, membership, load_start_ns):
         # Only now does the scheduler call a linker. Set earlier, this would also change engines that do not share.
         get_context().override(BACKEND_NAME, enable_unified_cache_external_linker=True)
-        scheduler.enable_unified_cache_external_linker = True
+        connect(scheduler)
+
+
+def connect(scheduler: Any) -> None:
+    """Make the scheduler call its tree's linker."""
+    scheduler.enable_unified_cache_external_linker = True
+    # While paused, SGLang ends only saves. A retracted request's load would then make it refuse every flush.
+    scheduler.process_paused_linker_io = scheduler.tree_cache.check_hicache_events
 
 
 def attach(
@@ -43,7 +50,8 @@ def attach(
     problem = None
     try:
         _check(tree, runner, arguments)
-        weight_updates.watch(updater_class, tree, runner, membership)
+        sees_all_ranks = membership.ranks.size >= arguments["tp_size"]
+        weight_updates.watch(updater_class, tree, runner, membership, sees_all_ranks=sees_all_ranks)
         linker = _make_linker(tree, runner, arguments, membership, load_start_ns)
     except Exception as error:
         problem = explain(error)

@@ -32,6 +32,9 @@ _OPTIONS = (
     "prefill_kv_cache_dequant_dtype",
     "enable_quant_communications",
     "enable_w4a4_mxfp4_megamoe",
+    "flashinfer_mxfp4_moe_precision",
+    "flashinfer_a2a_dispatch_type",
+    "deepep_dispatcher_output_dtype",
     "enable_deterministic_inference",
     "rl_on_policy_target",
 )

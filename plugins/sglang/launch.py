@@ -20,6 +20,7 @@ _CONFLICTS = {
     "enable_hierarchical_cache": False,
     "enable_lmcache": False,
     "enable_flexkv": False,
+    "enable_unified_cache_external_linker": False,  # The tree has room for one linker.
     "enable_hisparse": False,
     "enable_unified_memory": False,
     "enable_page_major_kv_layout": False,
@@ -44,6 +45,7 @@ _CONFLICTS = {
     "quantization_param_path": None,
     "startup_weight_load_mode": "serial",
     "weight_cache_mode": "off",
+    "forward_hooks": [],  # A hook can replace a layer's output.
 }
 
 

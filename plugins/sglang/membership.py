@@ -9,6 +9,7 @@ from mooncake_conn.errors import logger
 from mooncake_conn.identity import HOST_FACT
 from mooncake_conn.settings import Settings
 
+from ..common.errors import explain
 from .fingerprint import FIXES, HASH_ALGORITHM, HOST
 from .metrics import Metrics
 from .ranks import Ranks
@@ -41,11 +42,16 @@ class Membership:
     def join(self, *, is_update: bool = False) -> None:
         """Start to share under `facts`. Every rank calls this."""
         self.is_sharing = True
-        if self.ranks.is_leader and not self._has_left:
+        if not self.ranks.is_leader or self._has_left:
+            return
+        try:
             self.client.register(self.facts, self.groups, self._engine, is_update=is_update)
-            if is_update:
-                logger.info("This engine has new weights, and shares with those that had the same updates.")
-            self.export_metrics()
+        except Exception as error:
+            self.stop_planning(explain(error))
+            return
+        if is_update:
+            logger.info("This engine has new weights, and shares with those that had the same updates.")
+        self.export_metrics()
 
     def leave(self, reason: str) -> None:
         """Stop sharing for good. Every rank calls this."""

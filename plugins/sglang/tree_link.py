@@ -54,6 +54,9 @@ class TreeLink(UnifiedCacheLinkerWrapper):
 
     def end_copies(self) -> None:
         """Wait for the copies under way, and give their slots back to SGLang."""
+        for request, state in self.prefetches.items():
+            if state.lookup_future is not None:  # It would go on to start a load.
+                self._cancel_prefetch(request, reason="released")
         self.cache_linker.drain()
         self.cache.check_hicache_events()
 

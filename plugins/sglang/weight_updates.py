@@ -36,19 +36,23 @@ _READING_CHECKS = ("snapshot", "compare", "checksum", "raw_checksum")
 _REQUIRED = (_FROM_DISK, "begin_weight_update", "update_weights_from_ipc", "release_memory_occupation")
 
 
-def watch(manager_class: Any, tree: Any, runner: Any, membership: Membership) -> None:
-    """Wrap the methods through which requests change the weights. This must come before SGLang binds them."""
+def watch(manager_class: Any, tree: Any, runner: Any, membership: Membership, *, sees_all_ranks: bool) -> None:
+    """Wrap the methods through which requests change the weights. This must come before SGLang binds them.
+
+    Under data parallel attention, some weights are on ranks that do not tell us whether their update succeeded.
+    """
     methods = dict(inspect.getmembers(manager_class, inspect.isfunction))
     for name in _REQUIRED:
         if name not in methods:
             raise UnsupportedError(f"this SGLang has no {name} by which to notice new weights. Use SGLang 1.0")
     for name, method in methods.items():
         if not name.startswith("_") and name not in _HARMLESS:
-            setattr(manager_class, name, _watched(name, method, tree, runner, membership))
+            may_rejoin = name == _FROM_DISK and sees_all_ranks
+            setattr(manager_class, name, _watched(name, method, tree, runner, membership, may_rejoin=may_rejoin))
 
 
 def _watched(
-    name: str, method: Callable[..., Any], tree: Any, runner: Any, membership: Membership
+    name: str, method: Callable[..., Any], tree: Any, runner: Any, membership: Membership, *, may_rejoin: bool
 ) -> Callable[..., Any]:
     @functools.wraps(method)
     def call(manager: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -59,7 +63,7 @@ def _watched(
         tree.linker.end_copies()  # SGLang would refuse to flush its cache while one is under way.
         if _is_harmless(name, request):
             return run()
-        if name == _FROM_DISK:
+        if may_rejoin:
             return _update_from_disk(run, request, runner, membership)
         membership.leave(f"its weights may have changed, through {name}. {_RESTART}")
         return run()

@@ -9,14 +9,15 @@ from types import SimpleNamespace
 import pytest
 import sglang
 import torch
+from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCacheLinkerWrapper
 from sglang.srt.runtime_context import get_context
 
 from mooncake_conn import Pool
-from mooncake_conn.client import ModelCache
+from mooncake_conn.client import CacheClient, ModelCache
 from mooncake_conn.errors import SettingError, logger
 from mooncake_conn_plugins.common import staging
-from mooncake_conn_plugins.sglang import backend, launch, tree_link
+from mooncake_conn_plugins.sglang import attachment, backend, launch, tree_link
 from tests.engine.answers import random_prompt
 from tests.engine.counts import wait_until
 from tests.engine.segments import block_files, damage
@@ -188,6 +189,7 @@ def test_weights_count_by_content(make_engine, tmp_path, caplog):
         ({"config": {"quantization": "fp8"}}, "--quantization"),
         ({"config": {"hf_config": SimpleNamespace(to_dict=lambda: {"rope_theta": 1})}}, "--json-model-override-args"),
         ({"arguments": {"enable_deterministic_inference": True}}, "--enable-deterministic-inference"),
+        ({"arguments": {"deepep_dispatcher_output_dtype": "nvfp4"}}, "--deepep-dispatcher-output-dtype"),
         ({"kind": "window"}, "--disable-hybrid-swa-memory"),
     ],
 )
@@ -205,6 +207,8 @@ def test_a_neighbour_that_differs_is_named_with_sglangs_flag(make_engine, caplog
         ({"kind": "subclass"}, "OtherPool"),
         ({"arguments": {"speculative_algorithm": "EAGLE"}}, "--speculative-algorithm"),
         ({"arguments": {"pp_size": 2}}, "--pp-size"),
+        ({"arguments": {"forward_hooks": [{"hook_factory": "steering:make"}]}}, "--forward-hooks"),
+        ({"arguments": {"enable_unified_cache_external_linker": True}}, "--enable-unified-cache-external-linker"),
         ({"config": {"hf_text_config": SimpleNamespace(rope_parameters={"rope_type": "longrope"})}}, "LongRoPE"),
         ({"config": {"is_generation": False}}, "not a decoder"),
         ({"config": {"loader": object()}}, "model_id"),
@@ -293,6 +297,51 @@ def test_an_update_finds_no_save_under_way(make_engine, use_staging):
     assert engine.on_all(lambda rank: len(rank.tree.linker.pending_offloads)) == [0, 0]
 
 
+def test_an_update_that_other_attention_groups_may_have_failed_ends_the_sharing(make_engine, caplog):
+    engine = make_engine(tp=2, arguments={"tp_size": 4, "attn_dp_size": 2})
+    assert [engine.hit(PROMPT) for _ in range(2)] == [0, HIT]
+    engine.update("update_weights_from_disk", flush_cache=True)
+    assert [engine.hit(PROMPT) for _ in range(2)] == [0, 0]
+    assert "Restart it" in warnings(caplog)[0]
+
+
+def queue_without_waiting(rank):
+    """As SGLang does with the requests that it retracts for a pause."""
+    rank.tree.linker.prefetch(rank.new_request("retracted", PROMPT))
+    return len(rank.tree.linker.prefetches)
+
+
+def what_blocks_a_flush(rank):
+    return len(rank.tree.linker.prefetches), rank.tree.full_protected_size()
+
+
+@pytest.mark.parametrize("is_in_pool", [False, True])
+def test_an_update_finds_no_lookup_under_way(make_engine, tmp_path, is_in_pool):
+    engine = make_engine(tp=2, settings={"tiers": [f"file://{tmp_path}/tier?timeout=60"]})
+    if is_in_pool:
+        engine.hit(PROMPT)
+        engine.on_all(Rank.flush)
+    assert engine.on_all(queue_without_waiting) == [1, 1]
+    engine.update("release_memory_occupation", tags=["kv_cache"])
+    assert engine.on_all(what_blocks_a_flush) == [(0, 0)] * 2
+
+
+def test_a_load_ends_while_the_scheduler_is_paused(make_engine):
+    make_engine().hit(PROMPT)
+    engine = make_engine(tp=2)
+    assert engine.on_all(queue_without_waiting) == [1, 1]
+
+    def step_while_paused(rank):
+        scheduler = Scheduler.__new__(Scheduler)
+        scheduler.tree_cache = rank.tree
+        attachment.connect(scheduler)
+        scheduler.process_paused_linker_io()
+        return what_blocks_a_flush(rank)
+
+    assert engine.on_all(step_while_paused) == [(0, 0)] * 2
+    assert engine.count("hit_tokens") == HIT
+
+
 def test_calls_that_keep_the_weights_keep_the_sharing(make_engine):
     engine = make_engine()
     engine.hit(PROMPT)
@@ -356,6 +405,14 @@ def test_an_error_on_the_leader_leaves_the_ranks_in_step(make_engine, monkeypatc
     engine = make_engine(tp=2)
     monkeypatch.setattr(ModelCache, method, lambda *_, **__: 1 / 0)
     assert [engine.hit(PROMPT) for _ in range(2)] == [0, 0]
+    assert "ZeroDivisionError" in warnings(caplog)[-1]
+
+
+def test_an_error_in_joining_leaves_the_engine_serving(make_engine, monkeypatch, pool_dir, caplog):
+    monkeypatch.setattr(CacheClient, "register", lambda *_, **__: 1 / 0)
+    engine = make_engine(tp=2)
+    assert [engine.hit(PROMPT) for _ in range(2)] == [0, 0]
+    assert not block_files(pool_dir)
     assert "ZeroDivisionError" in warnings(caplog)[-1]
 
 
