@@ -125,7 +125,12 @@ class Mooncake(Side):
         registered = [buffers.source, buffers.target]
         if same_host:
             host, master_port = server.address.split(":")
-            status = self._store.setup_dummy(0, 16 << 20, f"{host}:{int(master_port) + 1}")
+            # On a loaded host the lender can listen for some seconds before it answers.
+            for _ in range(3):
+                status = self._store.setup_dummy(0, 16 << 20, f"{host}:{int(master_port) + 1}")
+                if not status:
+                    break
+                self._store = MooncakeDistributedStore()
         else:
             status = self._store.setup("127.0.0.1", "P2PHANDSHAKE", 0, 0, "tcp", "", server.address)
             registered.append(buffers.staging)
@@ -163,7 +168,11 @@ class Mooncake(Side):
             for each in choices
             if (not each.staged if self._same_host else each.threads * each.batch <= TCP_BLOCKS)
         ]
+        all_blocks = self.blocks
+        if not self._same_host:
+            self.blocks = all_blocks[:TCP_BLOCKS]  # With all of them, its slow tunings would take minutes.
         trials = in_turns({each: functools.partial(attempt, each) for each in allowed}, 2)
+        self.blocks = all_blocks
         self.tuning = min(trials, key=lambda each: statistics.median(trials[each]))
 
     def _put(self, part, staging):
@@ -215,6 +224,17 @@ def open_pool(cleanup, buffers, capacity):
 def measure(report, buffers, over_tcp, same_host, repeats):
     working_set = buffers.source.nbytes
     with ExitStack() as cleanup:
+        ours = open_pool(cleanup, buffers, 2 * working_set + (32 << 20))
+        for name, target, peer in (
+            ("get: ours / Mooncake Store's same-host mode", ">= 1.3", same_host),
+            ("get: ours / Mooncake Store over TCP", ">= 2.5", over_tcp),
+        ):
+            buffers.change()
+            ours.put()
+            peer.put()
+            peer.tune(peer.get)
+            compare(report, name, target, ours.time_get, peer.time_get, peer, repeats)
+    with ExitStack() as cleanup:
         ours = open_pool(cleanup, buffers, working_set)
         over_tcp.tune(over_tcp.put)
         compare(report, "put: ours / Mooncake Store over TCP", ">= 2.5", ours.put, over_tcp.put, over_tcp, repeats)
@@ -223,17 +243,6 @@ def measure(report, buffers, over_tcp, same_host, repeats):
         ours.check_put()
         over_tcp.put()
         over_tcp.time_get()
-    with ExitStack() as cleanup:
-        ours = open_pool(cleanup, buffers, 2 * working_set + (32 << 20))
-        for name, target, peer in (
-            ("get: ours / Mooncake Store over TCP", ">= 2.5", over_tcp),
-            ("get: ours / Mooncake Store's same-host mode", ">= 1.3", same_host),
-        ):
-            buffers.change()
-            ours.put()
-            peer.put()
-            peer.tune(peer.get)
-            compare(report, name, target, ours.time_get, peer.time_get, peer, repeats)
 
 
 def main(arguments=()):
