@@ -1,7 +1,7 @@
 """Keeps the blocks that a prefill has stored until its decoder has loaded them.
 
 A reserved block is stamped as if it were used some requests from now. It is no lock: if the decoder never comes, the
-block ages like any other.
+block ages like any other. So does one that two requests have reserved, since nothing counts their decoders.
 """
 
 import math
@@ -9,11 +9,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..pool.eviction import GAP_SCALE, MAX_COUNT, POSITION_BITS, RESERVED_POSITION
+from ..pool.eviction import GAP_SCALE, MAX_CHAIN_BLOCKS, MAX_COUNT, POSITION_BITS, RESERVED_POSITION
 from ..pool.table import Field, Integers, Table, namespace_key
 from .prefix import Prefix
 
 RESERVED_REQUESTS = 256  # Beyond the largest bonus that a popular block can have.
+SHARED_POSITION = RESERVED_POSITION // 2  # Added to a reserved block's position, it marks a second reservation.
 
 
 def reserve(table: Table, prefix: Prefix) -> None:
@@ -23,15 +24,26 @@ def reserve(table: Table, prefix: Prefix) -> None:
     prefix.reserved_rank = (num_ticks << POSITION_BITS) - RESERVED_POSITION
     rows = table.rows
     for slots, stamps in _stored_parts(table, prefix):
-        rows.stamp[slots] = np.maximum(rows.stamp[slots], stamps)
+        old_stamps = rows.stamp[slots]
+        is_ahead = (old_stamps >> POSITION_BITS) > table.header[Field.CLOCK]
+        is_reserved = is_ahead & (_positions(old_stamps) >= RESERVED_POSITION)
+        # With a tick more, a shared head still outlasts the tails.
+        shared_stamps = stamps + (1 << POSITION_BITS) - SHARED_POSITION
+        rows.stamp[slots] = np.where(is_reserved, shared_stamps, np.maximum(old_stamps, stamps))
 
 
 def release(table: Table, prefix: Prefix) -> None:
-    """Give the prefix's blocks no more than the rank of its own request."""
+    """Give the prefix's blocks no more than the rank of its own request, unless another has reserved them too."""
     prefix.reserved_rank = 0
     rows = table.rows
     for slots, stamps in _stored_parts(table, prefix):
-        rows.stamp[slots] = np.minimum(rows.stamp[slots], stamps)
+        old_stamps = rows.stamp[slots]
+        is_shared = _positions(old_stamps) >= RESERVED_POSITION + SHARED_POSITION
+        rows.stamp[slots] = np.where(is_shared, old_stamps, np.minimum(old_stamps, stamps))
+
+
+def _positions(stamps: Integers) -> Integers:
+    return -stamps & (MAX_CHAIN_BLOCKS - 1)
 
 
 def _stored_parts(table: Table, prefix: Prefix) -> Iterator[tuple[Integers, Integers]]:

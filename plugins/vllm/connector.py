@@ -41,7 +41,8 @@ class MooncakeShmConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._bad_blocks: set[int] = set()
         if role == base.KVConnectorRole.SCHEDULER:
             self._scheduler = ConnectorScheduler(vllm_config, kv_cache_config, settings)
-            self._scheduler.handoffs.is_enabled = not self._outer
+            if self._outer:
+                self._scheduler.make_room_for_other_connectors()
             self._recompute_failed_loads()
             if not compat.IS_TESTED:
                 logger.warning(
@@ -138,8 +139,9 @@ class MooncakeShmConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         if connector_output.invalid_block_ids:
             self._scheduler.on_bad_blocks()
         output = connector_output.kv_connector_worker_meta
-        if isinstance(output, WorkerMetadata):
-            with self._guard() as scheduler:
+        with self._guard() as scheduler:
+            scheduler.on_step_ended()
+            if isinstance(output, WorkerMetadata):
                 scheduler.on_worker_output(output)
 
     def request_finished(self, request: Any, block_ids: object) -> tuple[bool, dict[str, Any] | None]:

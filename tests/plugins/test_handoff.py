@@ -89,3 +89,34 @@ def test_a_decoder_that_must_recompute_says_so(make_engine, pool_name, loss):
 def test_beside_another_connector_the_reply_is_left_to_that_one(make_engine, pool_name):
     engine = make_engine(connector=multi_connector(("MooncakeShmConnector", {"pool": pool_name})))
     assert prefill(engine, prompt(100)) == {"extra_args": {"kv_transfer_params": None}}
+
+
+@pytest.mark.parametrize("shape", ["full", "sliding"])
+def test_the_decoder_waits_for_what_the_prefill_had_in_its_own_cache(make_engine, use_staging, pool_name, shape):
+    decoder = make_engine(role="kv_consumer", shape=shape)
+    gate = use_staging()
+    producer = make_engine(role="kv_producer", shape=shape, max_batch_tokens=1024)
+    serve(producer, prompt(1003))
+    with Pool(pool_name) as pool:
+        pool.clear()
+    gate.clear()
+    result = decoder.add(prompt(1003), 3, **prefill(producer, prompt(1003)))
+    has_computed = decoder.step()
+    gate.set()
+    producer.run()
+    decoder.run()
+    assert not has_computed
+    assert (result.tokens, result.reused, handoffs(decoder)) == (result.expected, 992, (1, 0))
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)], ids=str)
+def test_a_shared_prefix_is_kept_until_its_last_decoder_has_it(make_engine, order):
+    producer, decoder, other = (make_engine(SMALL_POOL, role=role) for role in ("kv_both", "kv_consumer", "kv_both"))
+    prompts = [prompt(320) + prompt(100, seed) for seed in (101, 102)]
+    options = [prefill(producer, each) for each in prompts]
+    for index in order:
+        assert hit(decoder, prompts[index], **options[index]) == 416
+        for seed in range(1, 13):
+            serve(other, prompt(400, seed + 20 * index))
+    assert handoffs(decoder) == (2, 0)
+    assert [hit(decoder, each) for each in prompts] == [320, 320]

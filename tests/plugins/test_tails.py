@@ -81,6 +81,20 @@ def test_a_stored_tail_has_no_other_requests_kv(make_engine, pool_name):
     assert tail_files(pool_name, branch, 96) == []
 
 
+def test_a_copied_block_gives_no_tail_after_a_failed_load(make_engine, pool_name):
+    engine = make_engine(**FINE)
+    private = {"extra_args": {"kv_transfer_params": {"max_offload_tokens": 0}}}
+    serve(engine, prompt(82), max_tokens=40, **private)
+    serve(make_engine(**FINE), prompt(100))
+    tail_files(pool_name, prompt(100), 96)[0].unlink()
+
+    # Its load fails, and vLLM then copies the private request's block, with all its 122 tokens.
+    branch = prompt(96) + prompt(18, seed=9)
+    assert serve(engine, branch).reused == 80
+    assert sum(faults(engine).values()) == 1
+    assert tail_files(pool_name, branch, 112) == []
+
+
 def test_a_request_that_limits_its_saves_stores_no_tail(make_engine):
     serve(make_engine(**FINE), prompt(250), extra_args={"kv_transfer_params": {"max_offload_tokens": 245}})
     assert hit(make_engine(**FINE), prompt(250)) == 192

@@ -11,7 +11,7 @@ from mooncake_conn import Pool
 from mooncake_conn.client import pace, prefix_claim
 from mooncake_conn.pool import claims
 from mooncake_conn.pool.audit import audit
-from tests.plugins.rig import HASHES_LOOKAHEAD, prompt
+from tests.plugins.rig import HASHES_LOOKAHEAD, multi_connector, prompt
 from tests.plugins.support import assert_nothing_left, counts, faults, serve
 from tests.plugins.test_chaos import run_chaos
 
@@ -282,6 +282,22 @@ def test_a_leader_that_hangs_is_awaited_about_as_long_as_computing_takes(make_en
     assert faults(waiter) == {"abandoned_waits slow": 1}
 
 
+def test_a_pause_does_not_count_as_time_spent_computing(make_engine, monkeypatch):
+    monkeypatch.setattr(prefix_claim, "GRACE_SECONDS", 0.01)
+    leader, waiter = make_engine(max_batch_tokens=300), make_engine(max_batch_tokens=300)
+    waiter.add(prompt(1100, seed=1))
+    waiter.step()
+    monotonic = time.monotonic
+    monkeypatch.setattr(time, "monotonic", lambda: monotonic() + 3600)
+    waiter.run()
+    leader.add(PROMPT)
+    leader.step()
+    waiting = waiter.add(PROMPT)
+    run_together(waiter)
+    assert_answered(waiting)
+    assert faults(waiter) == {"abandoned_waits slow": 1}
+
+
 def test_a_leader_that_proves_slow_is_left_before_the_deadline(pair, monkeypatch):
     monkeypatch.setattr(prefix_claim, "PATIENCE", 1e9)
     monkeypatch.setattr(prefix_claim, "GRACE_SECONDS", 0)
@@ -305,6 +321,20 @@ def test_an_engine_that_only_waits_takes_no_steps_until_a_request_comes(pair):
     assert num_steps <= 3
     run_together(leader, waiter)
     assert_answered(led, waiting)
+
+
+def test_another_connector_gets_its_steps_during_a_wait(make_engine, pool_name):
+    leader = make_engine(max_batch_tokens=300)
+    waiter = make_engine(connector=multi_connector(("MooncakeShmConnector", {"pool": pool_name})))
+    led = leader.add(PROMPT, 3)
+    leader.step()
+    waiting = waiter.add(PROMPT, 3)
+    waiter.core.input_queue = queue.Queue()
+    assert not any(waiter.step() for _ in range(6))
+    assert counts(waiter)["waits"] == 1
+    run_together(leader, waiter)
+    assert_answered(led, waiting)
+    assert waiting.reused == WHOLE_BLOCKS
 
 
 def test_claims_take_no_memory_and_survive_check_and_clear(pair, pool_name):

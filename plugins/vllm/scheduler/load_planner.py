@@ -80,6 +80,7 @@ class LoadPlanner:
         num_tokens = load.num_tokens
         if outcome.reason:
             self._claims.on_failed(load.state)
+            load.state.may_save_tail = False  # vLLM may now give it a copy of another request's block, unseen.
             num_kept_blocks = outcome.num_blocks if job.may_keep_head else 0
             num_tokens = num_tokens * num_kept_blocks // max(job.num_blocks, 1)
         self._handoffs.on_load_ended(load.state, load.num_tokens - num_tokens)

@@ -13,7 +13,7 @@ from .request_state import RequestState
 MIN_TIMED_TOKENS = 64
 NUM_STEPS_BEFORE_NAP = 2  # These take the engine's metrics to its front end.
 NAP_SECONDS = 0.002
-MAX_BLIND_NAP_SECONDS = 0.02  # Where we cannot see new requests arrive.
+MAX_BLIND_NAP_SECONDS = 0.02  # Where we cannot see new requests arrive, or another connector's work.
 
 
 class _TimedStep(NamedTuple):
@@ -35,6 +35,7 @@ class PrefillClaims:
         self._timed_steps: deque[_TimedStep] = deque()
         self._last_step_ended = 0.0
         self._num_idle_steps = 0
+        self.is_only_connector = True
 
     # A request's life.
 
@@ -58,7 +59,8 @@ class PrefillClaims:
     def on_admitted(self, state: RequestState, hit_end: int) -> None:
         if self._is_enabled:
             claim = self._claim_of(state)
-            claim.hold(hit_end, self._stored_end(state))
+            # A decoder also needs what this engine had in its own cache, which the pool may lack.
+            claim.hold(0 if state.is_for_decoder else hit_end, self._stored_end(state))
             if claim.is_held:
                 self._holders[state] = claim
 
@@ -84,6 +86,10 @@ class PrefillClaims:
             self._end_timed_steps()
             self._start_timed_step(output, states)
 
+    def on_step_ended(self) -> None:
+        """The next step may come only after a pause, which is no time spent computing."""
+        self._end_timed_steps()
+
     def release_settled(self) -> None:
         """Release what is saved, and what will not be."""
         for state in list(self._holders):
@@ -103,9 +109,10 @@ class PrefillClaims:
         if self._num_idle_steps <= NUM_STEPS_BEFORE_NAP:
             return
         inputs = getattr(core, "input_queue", None)  # An engine in its caller's process has none.
+        is_blind = inputs is None or not self.is_only_connector
         wake_at = time.monotonic() + MAX_BLIND_NAP_SECONDS
         while all(claim.is_waiting() for claim in self._waiters.values()):
-            if inputs is None and time.monotonic() >= wake_at:
+            if is_blind and time.monotonic() >= wake_at:
                 return
             if inputs is not None and not inputs.empty():
                 break

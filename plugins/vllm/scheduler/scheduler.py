@@ -39,8 +39,8 @@ class ConnectorScheduler:
         self._holds = BlockHolds(config)
         self._saves = SavePlanner(config, cache_config, self._jobs, self._holds, self._events, stats)
         self._resets = Resets(settings, self._jobs, self._holds)
-        self.handoffs = Handoffs(config, stats)
-        self._loads = LoadPlanner(config, cache_config, self._jobs, self._claims, self.handoffs, stats)
+        self._handoffs = Handoffs(config, stats)
+        self._loads = LoadPlanner(config, cache_config, self._jobs, self._claims, self._handoffs, stats)
         self._states: dict[str, RequestState] = {}
         self._admitted: list[RequestState] = []  # In the step that is being built.
         self._metadata = ConnectorMetadata(step=1, follows_idle=True)  # Of that step.
@@ -58,6 +58,10 @@ class ConnectorScheduler:
         self._resets.bind(self._core, cache_manager)
         self._weights.bind(self._core, patches.SCHEDULER.require())
         self._events.bind(cache_manager)
+
+    def make_room_for_other_connectors(self) -> None:
+        self._handoffs.is_enabled = False
+        self._claims.is_only_connector = False
 
     def on_handshake(self, workers: Sequence[WorkerHandshake]) -> None:
         if self._core is None:
@@ -94,7 +98,7 @@ class ConnectorScheduler:
             state = self._admission.admit(request, cache)
             state.weights_report = self._weights.report_number
             self._states[request.request_id] = state
-            self.handoffs.classify(state)
+            self._handoffs.classify(state)
         if not self._admission.is_ready(state):
             return None
         state.start_over_if_preempted()
@@ -116,7 +120,7 @@ class ConnectorScheduler:
         state = self._states.get(request.request_id)
         self._weights.on_finished(request)
         self._forget(request)
-        return self.handoffs.on_finished(state) if state else None
+        return self._handoffs.on_finished(state) if state else None
 
     def _forget(self, request: Any) -> None:
         state = self._states.pop(request.request_id, None)
@@ -175,6 +179,9 @@ class ConnectorScheduler:
                 if outcome.reason and not inflight.gave_way and not inflight.is_spare:
                     self._claims.on_failed(inflight.state)
         self._claims.release_settled()
+
+    def on_step_ended(self) -> None:
+        self._claims.on_step_ended()
 
     def on_bad_blocks(self) -> None:
         self._saves.on_bad_blocks(self._metadata.step)
