@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 
 import xxhash
 
+from .threads import quota_cores
+
 FIX = "Install a C compiler and Python's headers (Debian: gcc python3-dev), then reinstall with pip's --no-cache-dir."
 _why_unused = "was not built"
 
@@ -36,6 +38,9 @@ else:
         _why_unused = "was built from another version's sources"
         FIX = "Install the package again with pip, which rebuilds the kernel if it finds a C compiler."
     is_native = native is not None
+
+if is_native:
+    native.limit_threads(quota_cores())
 
 
 def xxh3(data: bytes | memoryview, seed: int = 0) -> int:

@@ -1,6 +1,7 @@
 """Python's work on several cores. numpy, checksums and system calls release the GIL. native/threads.c is the twin."""
 
 import functools
+import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -9,6 +10,7 @@ from pathlib import Path
 MAX_THREADS = 8
 MIN_BYTES_PER_THREAD = 1 << 20
 MIN_ITEM_BYTES = 128 << 10  # Below this, threads spend their time handing the GIL over.
+CPU_MAX = Path("/sys/fs/cgroup/cpu.max")  # A container sees its own cgroup here.
 
 
 @functools.lru_cache(maxsize=1)
@@ -20,6 +22,16 @@ def _helpers(pid: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(MAX_THREADS - 1, thread_name_prefix="mooncake-conn-copy")
 
 
+@functools.cache
+def quota_cores() -> int:
+    """Return how many cores the container's CPU quota pays for. More threads would get all its processes throttled."""
+    try:
+        quota, period = map(int, CPU_MAX.read_bytes().split())
+    except (OSError, ValueError):  # With no quota, the file says "max".
+        return os.cpu_count() or 1
+    return math.ceil(quota / period)
+
+
 def free_cores() -> int:
     """Return how many cores this thread and its helpers can have without taking one from another thread."""
     try:
@@ -27,7 +39,7 @@ def free_cores() -> int:
     except (OSError, ValueError, IndexError):
         num_running = 1
     num_idle = max((os.cpu_count() or 1) - num_running, 0)
-    return min(num_idle + 1, len(os.sched_getaffinity(0)))
+    return min(num_idle + 1, len(os.sched_getaffinity(0)), quota_cores())
 
 
 def num_threads_for(count: int, total_bytes: int) -> int:

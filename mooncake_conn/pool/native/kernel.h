@@ -47,6 +47,7 @@ void fence_stores(void);
 size_t for_each(bool (*work)(void *context, size_t index), void *context, size_t count, size_t total_bytes);
 // Zero lets the threads follow the free cores.
 void use_threads(int count);
+void use_quota(int num_cores);
 // A fork waits for the calls of `work` that are under way, so that the child inherits none of their locks.
 void pause_work(void);
 void resume_work(bool is_child);

@@ -562,6 +562,14 @@ static PyObject *use(PyObject *module, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
+static PyObject *limit_threads(PyObject *module, PyObject *arguments) {
+    int num_cores;
+    if (!PyArg_ParseTuple(arguments, "i", &num_cores))
+        return NULL;
+    use_quota(num_cores);
+    Py_RETURN_NONE;
+}
+
 static void before_fork(void) {
     pause_work();
     lock_mappings();
@@ -585,6 +593,7 @@ static void set_up(void) {
 
 static PyMethodDef functions[] = {
     {"checksum", checksum, METH_VARARGS, NULL},
+    {"limit_threads", limit_threads, METH_VARARGS, NULL},
     {"measure", measure, METH_VARARGS, NULL},
     {"read_blocks", read_blocks, METH_VARARGS, NULL},
     {"write_blocks", write_blocks, METH_VARARGS, NULL},

@@ -31,9 +31,12 @@ struct batch {
 };
 
 static atomic_int fixed_threads;
+static atomic_int quota_cores = MAX_THREADS;
 static pthread_rwlock_t fork_lock = PTHREAD_RWLOCK_INITIALIZER;
 
 void use_threads(int count) { fixed_threads = count; }
+
+void use_quota(int num_cores) { quota_cores = num_cores; }
 
 void pause_work(void) { pthread_rwlock_wrlock(&fork_lock); }
 
@@ -70,7 +73,8 @@ static long idle_cores(void) {
 
 static long allowed_cores(void) {
     cpu_set_t cores;
-    return sched_getaffinity(0, sizeof cores, &cores) ? MAX_THREADS : CPU_COUNT(&cores);
+    int num_cores = sched_getaffinity(0, sizeof cores, &cores) ? MAX_THREADS : CPU_COUNT(&cores);
+    return (long)smaller(num_cores, quota_cores);
 }
 
 // Do some items, and return whether more are left.
