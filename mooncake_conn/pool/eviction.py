@@ -121,7 +121,7 @@ class Chain:
         return bool(4 * np.count_nonzero(ticks > self._tick) > 3 * np.count_nonzero(ticks))
 
     def num_fresh(self, table: Table, namespaces: Sequence[bytes], positions: slice) -> int:
-        """Return how many of the leading blocks another request has given the chain's tick already.
+        """Return how many of the leading blocks another request has given the chain's tick and rank already.
 
         Requests stamp their chains from the head on, so a sample of the blocks answers for those between them.
         """
@@ -129,7 +129,8 @@ class Chain:
         probes = slice(positions.start, positions.stop, positions.step * PROBE_STRIDE)
         slots = rows.find(self._part_keys(namespaces, probes))
         num_probes = len(slots) // len(namespaces)
-        stale = np.flatnonzero((slots < 0) | (rows.tick[slots] < self._tick))
+        stamps = np.tile(self.stamps(_as_array(range(len(self.keys))[probes])), len(namespaces))
+        stale = np.flatnonzero((slots < 0) | (rows.tick[slots] < self._tick) | (rows.stamp[slots] < stamps))
         if len(stale):
             num_probes = int((stale % num_probes).min())
         return max(num_probes - 1, 0) * PROBE_STRIDE

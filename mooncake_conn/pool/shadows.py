@@ -84,6 +84,7 @@ class Shadows:
         self._backlog: deque[_Notes] = deque(maxlen=MAX_BACKLOG)
         self._job: Future[None] | None = None
         self._job_pid = 0
+        self._is_caller_waiting = False  # For the process's lock, which the thread would take again at once.
         self._num_entries = 0
         self._batch_bytes = room_bytes(table) * STEP
         self._threshold = ALL_KEYS
@@ -115,7 +116,11 @@ class Shadows:
             return
         # A thread that gets too little of the GIL must not lose batches.
         if len(self._backlog) == MAX_BACKLOG:
-            self._take_batch()
+            self._is_caller_waiting = True
+            try:
+                self._take_batch()
+            finally:
+                self._is_caller_waiting = False
         self._start_job()
 
     def settle(self) -> None:
@@ -135,7 +140,10 @@ class Shadows:
         """Return the caches, or None if they cannot be read now."""
         try:
             with self._directory.open(SHADOWS_NAME) as file:
-                return self._load(file) if file.try_lock(exclusive=False, timeout=timeout) else None
+                is_locked = file.try_lock(exclusive=False, timeout=timeout)
+                # A writer may keep the lock while it waits for its GIL. A torn read fails the checksum, and is empty.
+                caches = self._load(file)
+                return caches if is_locked or caches.num_requests else None
         except FileNotFoundError:
             return ShadowCaches()
         except OSError:
@@ -173,7 +181,7 @@ class Shadows:
 
     def _catch_up(self) -> None:
         """Run the backlog through the caches. While another process has the file's lock, it stays for the next time."""
-        while self._backlog and self._take_batch():
+        while self._backlog and not self._is_caller_waiting and self._take_batch():
             pass
 
     def _take_batch(self) -> bool:

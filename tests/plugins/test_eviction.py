@@ -57,6 +57,7 @@ def test_a_running_request_keeps_its_head_while_others_turn_the_pool_over(make_e
 
 def test_running_requests_on_one_document_keep_it_and_their_own_ends(make_engine):
     engine, other = (make_engine(pool_of(220), num_blocks=256) for _ in range(2))
+    assert reused(other, prompt(230 * BLOCK, 100)) == 0  # The pool is full, as it is for most of its life.
     prompts = [prompt(70 * BLOCK) + prompt(40 * BLOCK + 2, seed) for seed in (101, 102)]
     results = [engine.add(tokens, 12 * BLOCK) for tokens in prompts]
     for number in range(1, 25):

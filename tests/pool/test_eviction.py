@@ -208,6 +208,8 @@ def test_requests_during_a_lock_on_the_shadow_caches_count_once_it_ends(open_poo
     with open(path, "rb") as file:
         fcntl.flock(file, fcntl.LOCK_SH)
         serve(pool, [chain(number, 4) for number in range(8)])
+        fcntl.flock(file, fcntl.LOCK_EX)
+        assert support.slots_of(pool).shadows.read(timeout=0).num_requests == 1
     serve(pool, [chain("last", 4)])
     assert support.slots_of(pool).shadows.read().num_requests == 10
 
