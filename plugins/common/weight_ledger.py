@@ -303,6 +303,7 @@ class WeightLedger:
                 self._rebuilt.add(self._canonical[ref])
                 self._owners.pop(ref, None)
             if tensor.is_meta:
+                self._checksums.forget(ref)
                 self._checksums.forget(self._canonical.get(ref, ref))
 
     def _source_of(self, write: Write) -> _Arrival | None:
@@ -345,9 +346,14 @@ class WeightLedger:
         rebuilt = self._drop_ended_rebuilds()
         if self._is_in_session:
             # Their checksums show a write between this call and the end of the session.
-            rebuilt = [module for module in rebuilt if self._loading.takes_plain_writes(module)]
+            rebuilt = [each for each in rebuilt if self._loading.takes_plain_writes(each) and not self._is_tied(each)]
             self._finished.update(rebuilt)
         self._checksums.adopt(rebuilt)
+
+    def _is_tied(self, module: torch.nn.Module) -> bool:
+        """Return whether one of the module's tensors is checked under another module's name."""
+        refs = (TensorRef(module, name) for name in _own_tensors(module))
+        return any(self._canonical.get(ref, ref).module is not module for ref in refs)
 
     # Afterwards.
 

@@ -241,6 +241,7 @@ def test_what_a_reload_may_not_renew_keeps_the_engine_out(make_replica):
         (worker.config.model_config, "quantization", "fp8", 0),
         (type(worker.config.model_config), "use_mla", True, 0),
         (worker.model, "quant_method", experts, 0),
+        (worker.model, "quant_method", SimpleNamespace(old_quant_method=experts), 0),
         (layer, "joined_gates", layer.weight.clone(), 0),
         (layer, "view", layer.weight.data[1:], 32),
         (layer, "process_weights_after_loading", lambda: None, 32 * compat.reload_runs_model_hooks()),
@@ -251,6 +252,20 @@ def test_what_a_reload_may_not_renew_keeps_the_engine_out(make_replica):
             patch.setattr(owner, name, value, raising=False)
             assert hit(engine, prompt(40)) == num_hit_tokens, name
     assert any("keeps the tensor fused.joined_gates" in each for each in engine.messages("WARNING"))
+
+
+def test_a_norm_without_a_weight_does_not_keep_the_engine_out(make_replica, monkeypatch):
+    class WithPlainNorm(training.Model):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self.plain_norm = torch.nn.Module()
+            self.plain_norm.has_weight = False
+            self.plain_norm.weight = torch.ones(8)
+
+    monkeypatch.setattr(training, "Model", WithPlainNorm)
+    engine = make_replica()
+    update(engine, tensors(1))
+    assert [hit(engine, prompt(40)) for _ in range(2)] == [0, 32]
 
 
 def test_attention_sinks_need_more_than_load_weights(make_replica):
@@ -284,10 +299,10 @@ def test_files_must_agree_on_the_tensors_that_vllm_tied_at_its_start(make_replic
     monkeypatch.setattr(reload, "record_metadata_for_reloading", record_then_tie)
     engine = make_replica()
     engine.workers[0].config.model_config.word_embeddings_untied_by_checkpoint = True
-    for version, num_hit_tokens in ((1, 32), (2, 0)):
+    for version, other_version, num_hit_tokens in ((1, 1, 32), (2, 2, 32), (3, 3, 32), (4, 5, 0)):
         path = tmp_path / f"files-{version}"
         path.mkdir()
-        save_file(dict(tensors(1), other=dict(tensors(version))["norm"]), path / "model.safetensors")
+        save_file(dict(tensors(version), other=dict(tensors(other_version))["norm"]), path / "model.safetensors")
         call(engine, "reload_weights", weights_path=str(path))
         assert [hit(engine, prompt(40)) for _ in range(2)] == [0, num_hit_tokens]
     assert "overwrote each other" in only_warning(engine)

@@ -104,7 +104,8 @@ class WeightTracker:
                 return
             self._handshake.lose_weights(
                 f"its weights have changed, and cannot be identified: {printable(error, limit=1000)}. Restart it on "
-                "the new weights' files, or load all of them with `reload_weights` or vLLM's weight-update calls"
+                "the new weights' files. If the cause lies in this update and not in the model, it is enough to load "
+                "all weights with `reload_weights` or vLLM's weight-update calls"
             )
         self._is_behind = False
 

@@ -87,7 +87,7 @@ class VllmLoading:
         if model_config.quantization or model_config.use_mla:
             return "an update may leave old values in what vLLM derives from quantized weights, or for MLA"
         if any(map(_has_packed_experts, self._model.modules())):
-            return "vLLM packs its experts' weights at the start, and may not do the same after an update"
+            return "vLLM packs its experts' weights only at the start, except on CUDA with --moe-backend triton"
         runs_hooks = compat.reload_runs_model_hooks()
         if not runs_hooks and any(map(_has_own_hook, self._model.modules())):
             return "this release of vLLM does not update what this model derives from its weights"
@@ -114,14 +114,20 @@ def _has_sinks(module: torch.nn.Module) -> bool:
 
 
 def _has_experts(module: torch.nn.Module) -> bool:
-    return hasattr(getattr(module, "quant_method", None), "unquantized_backend")
+    return _experts_backend(module) is not None
 
 
-def _has_packed_experts(module: Any) -> bool:
+def _experts_backend(module: torch.nn.Module) -> Any:
+    method = getattr(module, "quant_method", None)
+    method = getattr(method, "old_quant_method", method)  # LoRA wraps it.
+    return getattr(method, "unquantized_backend", None)
+
+
+def _has_packed_experts(module: torch.nn.Module) -> bool:
     """An update skips the hook of an unquantized MoE kernel. Only Triton's on CUDA takes the weights as they come."""
     if not _has_experts(module):
         return False
-    return not (current_platform.is_cuda() and module.quant_method.unquantized_backend.name in _PLAIN_MOE_BACKENDS)
+    return not (current_platform.is_cuda() and _experts_backend(module).name in _PLAIN_MOE_BACKENDS)
 
 
 def _loose_tensors(model: torch.nn.Module) -> Iterator[str]:
@@ -134,6 +140,8 @@ def _loose_tensors(model: torch.nn.Module) -> Iterator[str]:
     for path, module in model.named_modules():
         if hasattr(module, "process_weights_after_loading"):
             continue  # That renews them.
+        if not getattr(module, "has_weight", True):
+            continue  # A norm with no weight keeps ones.
         for name, value in vars(module).items():
             if not isinstance(value, torch.Tensor) or name.startswith(_NOT_FROM_WEIGHTS):
                 continue
