@@ -111,7 +111,7 @@ class KVLayout:
 
 
 @torch.inference_mode()
-def check_round_trip(layout: KVLayout, layers: Mapping[str, Layer]) -> None:
+def check_round_trip(layout: KVLayout, layers: Mapping[str, Layer], *, as_on_a_gpu: bool = False) -> None:
     """Move a block through a payload, and see in the engine's tensors that all of it arrived and nothing else moved."""
     if min(len(bundle) for bundle in layout.bundles) < 3:
         raise UnsupportedError("the KV cache has fewer than 3 blocks, or an unknown layout")
@@ -125,7 +125,7 @@ def check_round_trip(layout: KVLayout, layers: Mapping[str, Layer]) -> None:
     try:
         for view, pattern in zip(views, patterns, strict=True):
             view.copy_(pattern)
-        _copy_first_block_to_second(layout)
+        _copy_first_block_to_second(layout, is_staged=as_on_a_gpu or layout.device.type != "cpu")
         for name, view, pattern in zip(layers, views, patterns, strict=True):
             first, _, third = pattern.chunk(3)
             if not torch.equal(view.cpu(), torch.cat([first, first, third])):
@@ -135,10 +135,10 @@ def check_round_trip(layout: KVLayout, layers: Mapping[str, Layer]) -> None:
             view.copy_(original)
 
 
-def _copy_first_block_to_second(layout: KVLayout) -> None:
-    """Go through a payload, by the views that this device's copier uses."""
+def _copy_first_block_to_second(layout: KVLayout, *, is_staged: bool) -> None:
+    """Go through a payload, by the views that the copier uses."""
     payload = torch.empty(layout.block_bytes, dtype=torch.uint8, device=layout.device)
-    if layout.device.type == "cpu":
+    if not is_staged:
         for bundle, part in zip(layout.bundles, layout.over(payload).bundles, strict=True):
             part[0] = bundle[0]
             bundle[1] = part[0]

@@ -136,7 +136,6 @@ class Trial:
         # Each layer gets a storage of its own, as in vLLM's extensible KV cache.
         layers = {str(i): Layer(from_dlpack(each), num_heads, page_bytes) for i, each in enumerate(self._kv)}
         self._layout = KVLayout.of(layers)
-        check_round_trip(self._layout, layers)
         self._copier = StagedCopier(client, {0: self._layout}, make_stream=self._make_stream)
         group = GroupLayout(0, Group(), {0: self._layout.block_bytes})
         name = f"selftest with {num_heads} heads"
@@ -145,6 +144,10 @@ class Trial:
         self._samples = Samples()
         self._reasons: Counter[str] = Counter()
         self._faults = {"lost_saves": 0, "failed_loads": 0, "wrong_blocks": 0}
+        try:
+            check_round_trip(self._layout, layers, as_on_a_gpu=True)
+        except UnsupportedError:
+            self._faults["wrong_blocks"] += 1
         self._transient_bytes = 0  # What torch allocates on the device while copies run.
         self._idle_step_seconds = 0.0
 
