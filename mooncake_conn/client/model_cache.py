@@ -55,7 +55,8 @@ class ModelCache:
         self._layout = layout
         self._claims = ClaimBoard(store)
         self._open_saves: set[SavePlan] = set()
-        self._saving: set[tuple[bytes, int, bytes]] = set()  # Requests in one batch often share a prefix.
+        self._saving: dict[tuple[bytes, int, bytes], SavePlan] = {}  # Requests in one batch often share a prefix.
+        self._late_reservations: dict[SavePlan, set[Prefix]] = {}  # They need blocks that another request saves.
         self._records_read_at: tuple[int, int] | None = None
         self._num_record_bytes = 0
 
@@ -166,9 +167,12 @@ class ModelCache:
     def end_save(self, plan: SavePlan, *, has_stored: bool) -> None:
         """Note that a save is over. If it stored any blocks, the tiers get them."""
         self._open_saves.remove(plan)
-        self._saving.difference_update(_saving_keys(plan))
+        for key in _saving_keys(plan):
+            self._saving.pop(key, None)
         plan.prefix.num_open_saves -= 1
+        reserved = self._late_reservations.pop(plan, set())
         if has_stored and not self.is_closed:
+            self._extend_reservations(reserved)
             self._offer(plan)
 
     def open_save_starts(self, prefix: Prefix) -> list[int]:
@@ -207,11 +211,12 @@ class ModelCache:
             fitting = indices[indices < end // layout.group.stride]
             self._stats.count_skipped(len(indices) - len(fitting), MissReason.FULL)
             missing = fitting[_locate(table, prefix, group_index, fitting) < 0].tolist()
-            chosen = [
-                index
-                for index, position in zip(missing, _positions(layout, missing), strict=True)
-                if (prefix.namespace, layout.id, prefix.hashes[position]) not in self._saving
-            ]
+            keys = [(prefix.namespace, layout.id, prefix.hashes[each]) for each in _positions(layout, missing)]
+            savers = list(map(self._saving.get, keys))
+            chosen = [index for index, saver in zip(missing, savers, strict=True) if saver is None]
+            if prefix.reserved_rank:
+                for saver in filter(None, savers):
+                    self._late_reservations.setdefault(saver, set()).add(prefix)
             if chosen:
                 positions = _positions(layout, chosen)
                 hashes = [prefix.hashes[position] for position in positions]
@@ -219,9 +224,15 @@ class ModelCache:
                 transfers.append(Transfer(layout.id, layout.num_shards, hashes, ids, prefix.priorities(positions)))
         return transfers
 
+    def _extend_reservations(self, prefixes: set[Prefix]) -> None:
+        for prefix in prefixes:
+            with self._store.attempt() as slots:
+                if slots and prefix.reserved_rank:
+                    reservations.extend(slots.table, prefix)
+
     def _open_save(self, plan: SavePlan) -> SavePlan:
         self._open_saves.add(plan)
-        self._saving.update(_saving_keys(plan))
+        self._saving.update(dict.fromkeys(_saving_keys(plan), plan))
         plan.prefix.num_open_saves += 1
         return plan
 

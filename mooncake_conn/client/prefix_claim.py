@@ -60,6 +60,7 @@ class PrefixClaim:
         self._prefix = prefix
         self._pace = pace
         self._is_recurrent = any(each.is_recurrent for each in cache.groups)
+        self._has_windows = any(each.group.window is not None for each in cache.groups)
         num_aligned_tokens = cache.alignment * pace.hash_block_size
         self._spacing = math.ceil(MARK_SPACING_TOKENS / num_aligned_tokens) * cache.alignment
         self._min_overlap = 1 if is_handoff else math.ceil(MIN_OVERLAP_TOKENS / pace.hash_block_size)
@@ -171,9 +172,10 @@ class PrefixClaim:
             states = range(self._limit - self._limit % unit, first - 1, -unit)[:MAX_PROBED_STATES]
             return next(([mark] for mark in states if self._is_claimed(mark)), [])
         marks = self._own_marks(first, self._limit)
-        if not marks or not self._is_claimed(marks[0]):
-            return []
-        return marks[: bisect.bisect(marks, False, lo=1, key=lambda mark: not self._is_claimed(mark))]
+        if marks and self._is_claimed(marks[0]):
+            return marks[: bisect.bisect(marks, False, lo=1, key=lambda mark: not self._is_claimed(mark))]
+        # The windows at earlier marks may have been dropped, while the last is still being saved.
+        return [mark for mark in marks[-1:] if self._has_windows and self._is_claimed(mark)]
 
     def _take(self, marks: Sequence[int]) -> None:
         self._marks.extend(mark for mark in marks if self._board.take(self._name(mark)))

@@ -22,11 +22,16 @@ def reserve(table: Table, prefix: Prefix) -> None:
     largest_bonus = math.log2(MAX_COUNT) * table.header[Field.GAP] / GAP_SCALE
     num_ticks = int(largest_bonus) + RESERVED_REQUESTS
     prefix.reserved_rank = (num_ticks << POSITION_BITS) - RESERVED_POSITION
+    extend(table, prefix)
+
+
+def extend(table: Table, prefix: Prefix) -> None:
+    """Apply a prefix's reservation to the blocks that are in the pool now."""
     rows = table.rows
     for slots, stamps in _stored_parts(table, prefix):
         old_stamps = rows.stamp[slots]
         is_ahead = (old_stamps >> POSITION_BITS) > table.header[Field.CLOCK]
-        is_reserved = is_ahead & (_positions(old_stamps) >= RESERVED_POSITION)
+        is_reserved = is_ahead & (_positions(old_stamps) >= RESERVED_POSITION) & (old_stamps != stamps)
         # With a tick more, a shared head still outlasts the tails.
         shared_stamps = stamps + (1 << POSITION_BITS) - SHARED_POSITION
         rows.stamp[slots] = np.where(is_reserved, shared_stamps, np.maximum(old_stamps, stamps))

@@ -5,10 +5,12 @@ import pytest
 from mooncake_conn import Pool
 from mooncake_conn.client import prefix_claim
 from mooncake_conn.pool import claims
+from mooncake_conn_plugins.vllm.scheduler import save_planner
 from tests.plugins.rig import multi_connector, prompt
 from tests.plugins.support import counts, faults, hit, only_warning, segments, serve
 
 SMALL_POOL = {"capacity": "1MiB"}  # About 100 blocks.
+FOR_DECODER = {"extra_args": {"kv_transfer_params": {"do_remote_decode": True}}}
 
 
 @pytest.fixture(autouse=True)
@@ -19,7 +21,7 @@ def endless_patience(monkeypatch):
 
 def prefill(engine, tokens):
     """Steps until the reply leaves, and returns the options of the decoder's request."""
-    result = engine.add(tokens, extra_args={"kv_transfer_params": {"do_remote_decode": True}})
+    result = engine.add(tokens, **FOR_DECODER)
     while result.finish_reason is None:
         engine.step()
     return {"extra_args": {"kv_transfer_params": result.kv_transfer_params}}
@@ -109,14 +111,65 @@ def test_the_decoder_waits_for_what_the_prefill_had_in_its_own_cache(make_engine
     assert (result.tokens, result.reused, handoffs(decoder)) == (result.expected, 992, (1, 0))
 
 
+@pytest.mark.parametrize("at_once", [False, True])
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)], ids=str)
-def test_a_shared_prefix_is_kept_until_its_last_decoder_has_it(make_engine, order):
-    producer, decoder, other = (make_engine(SMALL_POOL, role=role) for role in ("kv_both", "kv_consumer", "kv_both"))
+def test_a_shared_prefix_is_kept_until_its_last_decoder_has_it(make_engine, order, at_once):
+    roles = ("kv_both", "kv_consumer", "kv_both")
+    producer, decoder, other = (make_engine(SMALL_POOL, role=role, max_batch_tokens=1024) for role in roles)
     prompts = [prompt(320) + prompt(100, seed) for seed in (101, 102)]
-    options = [prefill(producer, each) for each in prompts]
+    results = []
+    for each in prompts:
+        results.append(producer.add(each, **FOR_DECODER))
+        if not at_once:
+            producer.run()
+    producer.run()
+    options = [{"extra_args": {"kv_transfer_params": result.kv_transfer_params}} for result in results]
     for index in order:
         assert hit(decoder, prompts[index], **options[index]) == 416
         for seed in range(1, 13):
             serve(other, prompt(400, seed + 20 * index))
     assert handoffs(decoder) == (2, 0)
     assert [hit(decoder, each) for each in prompts] == [320, 320]
+
+
+def test_the_decoder_waits_for_a_prefill_whose_own_load_failed(make_engine, use_staging, pool_name):
+    decoder = make_engine(role="kv_consumer")
+    serve(make_engine(), prompt(100))
+    segments(pool_name, prompt(100), 0)[0].unlink()
+    gate = use_staging()
+    producer = make_engine(max_batch_tokens=1024)
+    prefilled = producer.add(prompt(1003), **FOR_DECODER)
+    while not faults(producer):
+        producer.step()
+    gate.clear()
+    while prefilled.finish_reason is None:
+        producer.step()
+    result = decoder.add(prompt(1003), 3, extra_args={"kv_transfer_params": prefilled.kv_transfer_params})
+    has_computed = decoder.step()
+    gate.set()
+    producer.run()
+    decoder.run()
+    assert not has_computed
+    assert (result.tokens, result.reused) == (result.expected, 992)
+
+
+def test_the_decoder_waits_for_the_last_window_when_earlier_ones_were_lost(make_engine, use_staging):
+    decoder = make_engine(role="kv_consumer", shape="sliding")
+    gate = use_staging()
+    producer = make_engine(role="kv_producer", shape="sliding", max_batch_tokens=600)
+    prefilled = producer.add(prompt(1003), **FOR_DECODER)
+    with pytest.MonkeyPatch.context() as patch:
+        split = save_planner._split_spare
+        patch.setattr(save_planner, "_split_spare", lambda *given: (split(*given)[0], {}))
+        producer.step()
+    gate.copiers[0].drain()
+    gate.clear()
+    while prefilled.finish_reason is None:
+        producer.step()
+    result = decoder.add(prompt(1003), 3, extra_args={"kv_transfer_params": prefilled.kv_transfer_params})
+    has_computed = decoder.step()
+    gate.set()
+    producer.run()
+    decoder.run()
+    assert not has_computed
+    assert (result.tokens, result.reused) == (result.expected, 992)

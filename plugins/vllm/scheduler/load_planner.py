@@ -57,7 +57,11 @@ class LoadPlanner:
             # The request now waits for this job, so it is queued first. Without transfers it fails cleanly.
             state.has_loaded = True
             self._jobs.start(InflightLoad(job, state, num_tokens))
-        if state.cache.is_closed or state.is_admitted:
+        if state.cache.is_closed:
+            return
+        if state.is_admitted:
+            if state.has_failed_load:  # That released its claims, and it now computes.
+                self._claims.on_admitted(state, state.request.num_computed_tokens // state.hash_block_size)
             return
         state.is_admitted = True
         self._stats.count_asked(state.request.num_tokens - state.num_local_tokens)
@@ -80,7 +84,7 @@ class LoadPlanner:
         num_tokens = load.num_tokens
         if outcome.reason:
             self._claims.on_failed(load.state)
-            load.state.may_save_tail = False  # vLLM may now give it a copy of another request's block, unseen.
+            load.state.has_failed_load = True
             num_kept_blocks = outcome.num_blocks if job.may_keep_head else 0
             num_tokens = num_tokens * num_kept_blocks // max(job.num_blocks, 1)
         self._handoffs.on_load_ended(load.state, load.num_tokens - num_tokens)

@@ -49,7 +49,7 @@ class RequestState:
     prefetch: Prefetch | None = None
     num_planned: int = 0  # The blocks before this have been considered for saving.
     num_announced: int = 0
-    may_save_tail: bool = True
+    has_failed_load: bool = False
     copied_block_index: int | None = None  # The block that began as a copy of another request's.
 
     @property

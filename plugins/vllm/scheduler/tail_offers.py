@@ -46,7 +46,8 @@ class TailOffers:
         cache = state.cache
         shares_every_group = len(cache.groups) == self._num_groups
         is_possible = cache.has_tails and shares_every_group and self._clears_new_blocks
-        return is_possible and state.may_save and state.may_save_tail and not cache.is_closed
+        # After a failed load vLLM may give the request a copy of another's block, which we do not see.
+        return is_possible and state.may_save and not state.has_failed_load and not cache.is_closed
 
     def _tail(
         self, state: RequestState, offers: Sequence[Offer], num_tokens: int, tables: Sequence[Sequence[int]]
