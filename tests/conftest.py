@@ -20,6 +20,12 @@ LONGEST_FILES = ("test_examples.py", "test_installed.py", "test_servers.py")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture(autouse=True)
+def ignore_broken_pipes():
+    """The command's `main` lets SIGPIPE end its process, and some tests call that in their own."""
+    signal.signal(signal.SIGPIPE, signal.SIG_IGN)
+
+
 def require(available, reason):
     """Skips the calling test or module unless `available`. In CI, where a skip would hide a gap, fails it."""
     if available:

@@ -161,6 +161,13 @@ def is_cached_as(block_pool: Any, block_id: int, block_hash: bytes, group: int) 
     )
 
 
+def drop_reservation(scheduler: Any, request: Any) -> None:
+    """From the start of a load, vLLM keeps other loads from the blocks that its request will need."""
+    scheduler._inflight_prefills.discard(request)
+    if RELEASE not in ("0.32", "0.33"):
+        scheduler._unreserve_parked(request)
+
+
 def is_non_causal(spec: Any) -> bool:
     """From 0.35 on a spec no longer says, and vLLM turns prefix caching off while it builds the configuration."""
     return bool(getattr(spec, "non_causal", False))

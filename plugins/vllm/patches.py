@@ -115,7 +115,7 @@ EXECUTOR_CALLS_WORKERS = Methods(_EXECUTOR, ("collective_rpc",))
 RESET_ENCODER_CACHE = Methods(_SCHEDULER, ("reset_encoder_cache",))
 RESET_PREFIX_CACHE = Methods(_CACHE_MANAGER, ("reset_prefix_cache",))
 ALLOCATE_BLOCKS = Methods(_CACHE_MANAGER, ("allocate_slots",))
-WAITING_BLOCKS = Fields(_SCHEDULER, ("running", "deferred_frees", "failed_recving_kv_req_ids"))
+WAITING_BLOCKS = Fields(_SCHEDULER, ("running", "deferred_frees", "failed_recving_kv_req_ids", "_inflight_prefills"))
 EVENT_METADATA = Fields(_CACHE_MANAGER, ("kv_cache_event_metadata",))
 
 # In each worker.

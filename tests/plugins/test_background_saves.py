@@ -305,6 +305,24 @@ def test_a_reset_succeeds_beside_a_pending_load_which_starts_again(
 
 
 @on_each_release
+def test_loads_that_a_reset_has_ended_do_not_keep_each_other_from_fitting(make_engine, use_staging, monkeypatch):
+    monkeypatch.setattr(worker, "SETTLE_SECONDS", 0.01)
+    gate = use_staging()
+    engine = make_engine(num_blocks=17)
+    prompts = [prompt(100, seed) for seed in range(2)]
+    for tokens in prompts:
+        serve(engine, tokens)
+    engine.reset_prefix_cache()
+    gate.clear()
+    results = [engine.add(tokens, 3) for tokens in prompts]
+    engine.step()
+    assert [each.request.status.name for each in results] == ["WAITING_FOR_REMOTE_KVS"] * 2
+    reset(engine)
+    run_out(engine, gate)
+    assert [(each.tokens, each.reused) for each in results] == [(each.expected, 96) for each in results]
+
+
+@on_each_release
 @pytest.mark.parametrize("max_seqs", [1, 8], ids=["no slot", "not yet looked at"])
 def test_a_pause_succeeds_beside_a_load_that_has_ended_and_whose_request_waits(make_engine, max_seqs):
     engine = make_engine(max_seqs=max_seqs)

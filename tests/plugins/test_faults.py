@@ -8,7 +8,7 @@ import pytest
 
 from mooncake_conn import Pool
 from mooncake_conn.client import ModelCache
-from mooncake_conn.pool import buffers
+from mooncake_conn.pool import buffers, kernel
 from tests.plugins.rig import prompt
 from tests.plugins.support import (
     assert_nothing_left,
@@ -146,6 +146,7 @@ def test_a_pool_that_cannot_be_opened_costs_a_warning_and_the_hits(make_engine):
 
 @pytest.mark.parametrize(("owner", "method"), [(buffers.Pieces, "fill_from"), (ModelCache, "plan_load")])
 def test_an_error_in_a_load_recomputes(make_engine, either_copier, monkeypatch, owner, method):
+    monkeypatch.setattr(kernel, "is_native", False)  # Its twin can fail in the middle of a batch.
     engine = make_engine(tp=2)
     serve(engine, TOKENS)
     engine.reset_prefix_cache()
@@ -156,8 +157,24 @@ def test_an_error_in_a_load_recomputes(make_engine, either_copier, monkeypatch, 
 
 
 def test_an_error_in_a_save_publishes_nothing(make_engine, either_copier, pool_name, monkeypatch):
+    monkeypatch.setattr(kernel, "is_native", False)
     engine = make_engine()
     with mock.patch.object(buffers.Pieces, "copy_to", side_effect=KeyError("a bug")):
         results = [engine.generate(prompt(100, seed), 3) for seed in range(2)]
     assert all(result.tokens == result.expected for result in results)
     assert (segments(pool_name), faults(engine), len(engine.messages("ERROR"))) == ([], {"skipped_saves error": 12}, 1)
+
+
+@pytest.mark.every_release
+def test_a_failed_load_that_needs_more_blocks_lets_those_behind_it_go_on(make_engine, pool_name):
+    """From its first token, a sliding window takes more blocks than vLLM had reserved for the load."""
+    engine = make_engine(shape="sliding", num_blocks=20, max_batch_tokens=128)
+    prompts = [prompt(117), prompt(70, seed=1)]
+    for tokens in prompts:
+        serve(engine, tokens)
+    engine.reset_prefix_cache()
+    for file in segments(pool_name, prompts[0], 6):
+        file.unlink()
+    results = [engine.add(tokens, 3) for tokens in prompts]
+    engine.run()
+    assert [(each.tokens, each.reused) for each in results] == [(results[0].expected, 0), (results[1].expected, 64)]

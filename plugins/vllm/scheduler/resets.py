@@ -12,13 +12,15 @@ from ..metadata import WorkerMetadata, settle_call
 from .block_holds import BlockHolds
 from .job_tracker import JobTracker
 from .request_state import RequestState
+from .requeues import Requeues
 
 
 class Resets:
-    def __init__(self, settings: Settings, jobs: JobTracker, holds: BlockHolds) -> None:
+    def __init__(self, settings: Settings, jobs: JobTracker, holds: BlockHolds, requeues: Requeues) -> None:
         self._settle_call = settle_call(settings)
         self._jobs = jobs
         self._holds = holds
+        self._requeues = requeues
 
     def bind(self, core: Any, cache_manager: Any) -> None:
         self._core = core
@@ -52,5 +54,6 @@ class Resets:
         """Leave a request as vLLM does after a failed load: with no blocks, to be looked up again."""
         request.num_computed_tokens = 0
         self._cache_manager.free(request)
+        self._requeues.add(request)
         if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
             scheduler.failed_recving_kv_req_ids.add(request.request_id)

@@ -19,6 +19,7 @@ from .kv_events import KVEventPublisher
 from .load_planner import LoadPlanner
 from .prefill_claims import PrefillClaims
 from .request_state import Admission, RequestState
+from .requeues import Requeues
 from .resets import Resets
 from .save_planner import SavePlanner
 from .weight_tracker import WeightTracker
@@ -38,7 +39,8 @@ class ConnectorScheduler:
         self._claims = PrefillClaims(config, cache_config, settings)
         self._holds = BlockHolds(config)
         self._saves = SavePlanner(config, cache_config, self._jobs, self._holds, self._events, stats)
-        self._resets = Resets(settings, self._jobs, self._holds)
+        self._requeues = Requeues()
+        self._resets = Resets(settings, self._jobs, self._holds, self._requeues)
         self._handoffs = Handoffs(config, stats)
         self._loads = LoadPlanner(config, cache_config, self._jobs, self._claims, self._handoffs, stats)
         self._states: dict[str, RequestState] = {}
@@ -56,6 +58,7 @@ class ConnectorScheduler:
         self._core = patches.ENGINE_CORE.require()
         self._holds.bind(cache_manager)
         self._resets.bind(self._core, cache_manager)
+        self._requeues.scheduler = patches.SCHEDULER.require()
         self._weights.bind(self._core, patches.SCHEDULER.require())
         self._events.bind(cache_manager)
 
@@ -81,7 +84,7 @@ class ConnectorScheduler:
 
     def look_up(self, request: Any, num_local_tokens: int) -> int | None:
         """Return how many more tokens the pool has, or None to be asked again."""
-        if not self.handshake.is_done:
+        if not self.handshake.is_done or self._requeues.defers(request):
             return None
         self.handshake.confirm_seed()
         self._weights.refresh()
@@ -119,6 +122,7 @@ class ConnectorScheduler:
         """Return the `kv_transfer_params` of the request's reply."""
         state = self._states.get(request.request_id)
         self._weights.on_finished(request)
+        self._requeues.forget(request)
         self._forget(request)
         return self._handoffs.on_finished(state) if state else None
 
@@ -173,6 +177,8 @@ class ConnectorScheduler:
             self.stop(output.problem)
         for inflight, outcome in ended:
             if isinstance(inflight, InflightLoad):
+                if outcome.reason:
+                    self._requeues.add(inflight.state.request)
                 self._loads.on_load_ended(inflight, outcome)
             else:
                 self._saves.on_save_ended(inflight, outcome)
