@@ -33,6 +33,12 @@ def ratios(numerators, denominators):
     return [top / bottom for top, bottom in zip(numerators, denominators, strict=True)]
 
 
+def load_figures(benchmark):
+    """The figures of a benchmark's last run, by name."""
+    file = RESULTS / f"{benchmark}.json"
+    return json.loads(file.read_text()) if file.exists() else {}
+
+
 class Report:
     """Prints figures as they come, and keeps them in build/bench/NAME.json for the plot."""
 
@@ -51,6 +57,15 @@ class Report:
         self._figures[name] = {"samples": samples, "unit": unit, "target": target, "detail": detail}
         RESULTS.mkdir(parents=True, exist_ok=True)
         self._file.write_text(json.dumps(self._figures, indent=1))
+
+    def add_medians(self, runs):
+        """Reports each figure again, with one sample for each run: its median. The detail is the middle run's."""
+        for name in runs[0]:
+            figures = [run[name] for run in runs if name in run]
+            figures.sort(key=lambda figure: statistics.median(figure["samples"]))
+            middle = figures[len(figures) // 2]
+            medians = [statistics.median(figure["samples"]) for figure in figures]
+            self.add(name, medians, middle["target"], middle["unit"], middle["detail"])
 
     def skip(self, name, reason):
         print(f"{name:<62} skipped: {reason}", flush=True)

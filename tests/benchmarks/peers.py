@@ -24,7 +24,6 @@ from tests.tiers.network import why_no_network
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PEERS = {"mooncake": Mooncake, "lmcache": LmCache, "fs": Offloading}
-TARGET = ">= 1"
 ON_BOUNDARY, OFF_BOUNDARY = "on a boundary", "off a boundary"
 # vLLM's processes spin for a second after their last message, and would take a core from the next side.
 SETTLE_SECONDS = 1.2
@@ -37,13 +36,11 @@ def download_model():
 
 
 class Comparison:
-    def __init__(self, model, options):
+    def __init__(self, model, options, engine_options, cases):
         self._options = options
-        self._engine = functools.partial(Engine, model, multiprocess=True, kv_cache_memory_bytes=1 << 28)
-        self._prompts = {
-            ON_BOUNDARY: random_prompt(options.tokens),
-            OFF_BOUNDARY: random_prompt(options.tokens + options.tail),
-        }
+        self._engine = functools.partial(Engine, model, multiprocess=True, **engine_options)
+        lengths = {ON_BOUNDARY: options.tokens, OFF_BOUNDARY: options.tokens + options.tail}
+        self._prompts = {case: random_prompt(lengths[case]) for case in cases}
         self._readers, self._first_reads, self._loaded = {}, {}, {}
         with self._engine() as engine:
             if options.tokens % engine.block_size or not 0 < options.tail < engine.block_size:
@@ -60,19 +57,19 @@ class Comparison:
             reader = cleanup.enter_context(self._engine(fresh=True, **connector.options))
             for engine in (writer, reader):  # This ends the writer's saves, and warms the reader up.
                 engine.generate(random_prompt(self._options.tail, seed=1))
-            self._first_reads[kind.name] = self._time(connector, reader, ON_BOUNDARY)
-            self._time(connector, reader, OFF_BOUNDARY)
+            first_reads = [self._time(connector, reader, case) for case in self._prompts]
+            self._first_reads[kind.name] = first_reads[0]
             if not connector.writer_holds_the_blocks:
                 writer.kill()
             self._readers[kind.name] = connector, reader
             return cleanup.pop_all()
 
-    def measure(self, report):
+    def measure(self, report, target):
         for case in self._prompts:
             sides = {name: functools.partial(self._time, *each, case) for name, each in self._readers.items()}
-            self._add_figures(report, case, in_turns(sides, self._options.repeats), TARGET)
+            self._add_figures(report, case, in_turns(sides, self._options.repeats), target)
         firsts = {name: [self._first_reads[name]] for name in self._readers}
-        self._add_figures(report, ON_BOUNDARY, firsts, None, prefix="first read, ")
+        self._add_figures(report, next(iter(self._prompts)), firsts, None, prefix="first read, ")
 
     def _time(self, connector, reader, case):
         time.sleep(SETTLE_SECONDS)
@@ -91,19 +88,24 @@ class Comparison:
                 report.add(f"{prefix}{case}: {name} / ours", figure, target, detail=detail)
 
 
-def main(arguments=()):
-    parser = argparse.ArgumentParser(description=__doc__)
+def parse_arguments(arguments, description, *, tokens, tail, repeats):
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("peers", nargs="*", metavar="PEER", help=", ".join(PEERS))
-    parser.add_argument("--tokens", type=int, default=2048, help="in the prompt that ends on a block boundary")
-    parser.add_argument("--tail", type=int, default=32, help="further tokens in the prompt that does not")
-    parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--tokens", type=int, default=tokens, help="in the prompt's whole blocks")
+    parser.add_argument("--tail", type=int, default=tail, help="further tokens in a prompt that ends off a boundary")
+    parser.add_argument("--repeats", type=int, default=repeats)
     options = parser.parse_args(arguments)
     if set(options.peers) - set(PEERS):
         parser.error(f"choose from {', '.join(PEERS)}")
-    report = Report("peers")
+    return options
+
+
+def compare(name, get_model, options, engine_options, cases, target):
+    """`get_model` is called in the network namespace, since the first engine process must start there."""
+    report = Report(name)
     no_namespace = why_no_network()
     kinds = []
-    for kind in (PEERS[name] for name in options.peers or PEERS):
+    for kind in (PEERS[peer] for peer in options.peers or PEERS):
         reason = kind.why_missing() or (kind.needs_namespace and no_namespace)
         if reason:
             report.skip(kind.name, reason)
@@ -111,13 +113,12 @@ def main(arguments=()):
             kinds.append(kind)
     if not kinds:
         return
-    model = download_model()
     os.environ.update(VARIABLES, HF_HUB_OFFLINE="1")
     with ExitStack() as cleanup:
         network = None if no_namespace else cleanup.enter_context(loopback_only())
         with Process() as process:
             assert process.run(socket.if_nameindex) == socket.if_nameindex(), "Run this in a process of its own"
-        comparison = Comparison(model, options)
+        comparison = Comparison(get_model(), options, engine_options, cases)
         cleanup.enter_context(comparison.add(Ours, network))
         for kind in kinds:
             try:
@@ -126,7 +127,14 @@ def main(arguments=()):
                 print(error, file=sys.stderr)
                 reason = str(error).partition("--- log ---")[0].strip().rpartition("\n")[2]
                 report.skip(kind.name, f"it failed, as shown above: {reason}")
-        comparison.measure(report)
+        comparison.measure(report, target)
+
+
+def main(arguments=()):
+    options = parse_arguments(arguments, __doc__, tokens=2048, tail=32, repeats=9)
+    engine_options = {"kv_cache_memory_bytes": 1 << 28}
+    model = download_model()
+    compare("peers", lambda: model, options, engine_options, cases=[ON_BOUNDARY, OFF_BOUNDARY], target=">= 1")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,10 @@
 """Draws build/bench/speed.png from the figures of the last runs."""
 
-import json
 import statistics
 
 from matplotlib.figure import Figure
 
-from tests.benchmarks.figures import RESULTS
+from tests.benchmarks.figures import RESULTS, load_figures
 
 # A title, the benchmark, and each bar's label with its figure. Every figure is our speed over the other side's.
 PANELS = [
@@ -28,11 +27,10 @@ PANELS = [
         },
     ),
     (
-        "First token of a 2,048-token hit on vLLM, against other connectors",
-        "peers",
+        "First token of a 16,384-token hit on vLLM, against other connectors",
+        "long_prompt",
         {
-            f"{peer}, {case}": f"{case}: {peer} / ours"
-            for case in ("on a boundary", "off a boundary")
+            peer: f"off a boundary: {peer} / ours"
             for peer in ("MooncakeStoreConnector", "LMCacheMPConnector", "fs offloading tier")
         },
     ),
@@ -56,8 +54,7 @@ def draw(axes, title, bars):
 def main():
     panels = []
     for title, benchmark, names in PANELS:
-        file = RESULTS / f"{benchmark}.json"
-        figures = json.loads(file.read_text()) if file.exists() else {}
+        figures = load_figures(benchmark)
         if bars := {label: figures[name]["samples"] for label, name in names.items() if name in figures}:
             panels.append((title, bars))
     if panels:
