@@ -29,7 +29,6 @@ MIN_DEFERRED_ENTRIES = 1024  # A pool with fewer turns over so fast that the cac
 _OWNER = struct.Struct("<8sqq")  # magic, generation, capacity
 _CONTENT = struct.Struct("<QQ")  # length, checksum
 _HEADER_BYTES = _OWNER.size + _CONTENT.size
-_update_locks: dict[int, threading.Lock] = {}
 
 
 def shadows_bytes(capacity: int) -> int:
@@ -67,11 +66,6 @@ def _helper(pid: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1, thread_name_prefix="mooncake-conn-shadows")
 
 
-def _update_lock(pid: int) -> threading.Lock:
-    """Return this process's lock. A forked child gets a new one, since its parent's thread may have held the old."""
-    return _update_locks.setdefault(pid, threading.Lock())
-
-
 class Shadows:
     """One process's access to the file. A request never waits for another process here, and never fails."""
 
@@ -84,7 +78,8 @@ class Shadows:
         self._backlog: deque[_Notes] = deque(maxlen=MAX_BACKLOG)
         self._job: Future[None] | None = None
         self._job_pid = 0
-        self._is_caller_waiting = False  # For the process's lock, which the thread would take again at once.
+        self._locks_by_pid: dict[int, threading.Lock] = {}
+        self._is_caller_waiting = False  # For the lock, which the thread would take again at once.
         self._num_entries = 0
         self._batch_bytes = room_bytes(table) * STEP
         self._threshold = ALL_KEYS
@@ -152,7 +147,7 @@ class Shadows:
     def remove(self) -> None:
         """Forget all that the caches have seen."""
         self._notes = _Notes(Batch(), [])
-        with _update_lock(os.getpid()):
+        with self._update_lock():
             self._backlog.clear()
         status = self._directory.status(SHADOWS_NAME)
         if status and self._directory.trusts(status):
@@ -165,6 +160,10 @@ class Shadows:
         self.remove()
         if had_room:
             self._table.header[Field.SHADOWS] = shadows_bytes(self._table.capacity)
+
+    def _update_lock(self) -> threading.Lock:
+        """A forked child gets a new lock, since its parent's thread may have held the old."""
+        return self._locks_by_pid.setdefault(os.getpid(), threading.Lock())
 
     def _start_job(self) -> None:
         job = self._job if self._job_pid == os.getpid() else None
@@ -185,7 +184,7 @@ class Shadows:
             pass
 
     def _take_batch(self) -> bool:
-        with _update_lock(os.getpid()):
+        with self._update_lock():
             try:
                 # The pool may have been deleted or cut short since the batch was noted.
                 return bool(self._backlog) and self._table.is_current() and self._update()
