@@ -24,7 +24,7 @@ help:
 	@echo "make test-core    the tests that need no vLLM"
 	@echo "make test-plugin  the plugin on vLLM's scheduler, with no whole engine"
 	@echo "make stress       10,000 kills and stops, a million verified reads, 200,000 blocks (minutes)"
-	@echo "make bench        the benchmarks, beside the peers (half an hour; some of them: ARGS='pool engine')"
+	@echo "make bench        the benchmarks, beside the peers (an hour; some of them: ARGS='pool engine')"
 	@echo "make lint         ruff, mypy and import-linter"
 
 demo:

@@ -261,7 +261,7 @@ def install_lmcache():
 
 
 def name_missing_system_packages():
-    """Says what the benchmarks will skip, before their half hour begins."""
+    """Says what the benchmarks will skip, before their hour begins."""
     missing = [] if shutil.which("ip") else ["iproute2"]
     skipped = "Mooncake, LMCache and the tiers on a network" if missing else "Mooncake"
     for library, package in MOONCAKE_LIBRARIES.items():

@@ -81,8 +81,10 @@ class Mooncake(Connector):
         }
         file = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "mooncake.json")
         file.write_text(json.dumps(settings))
+        # With the default queue, its TCP transport fails on a long prompt.
+        variables = {"MOONCAKE_CONFIG_PATH": file, "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "32768"}
         # Each engine has its own folder for sockets, so their `lookup_rpc_port` need not differ.
-        self.options = {**_transfer_config(self.name, {}), "env": {"MOONCAKE_CONFIG_PATH": file}}
+        self.options = {**_transfer_config(self.name, {}), "env": variables}
 
 
 class LmCache(Connector):

@@ -140,7 +140,7 @@ def shadow_caches(report, num_blocks):
             shares.append(100 * timed.spent["shadows"] / timed.spent["scheduler"])
             updates.append(100 * timed.spent["updates"] / timed.spent["scheduler"])
     report.add(f"the shadow caches' share of the scheduler, {num_blocks:,} blocks", shares[-REPEATS:], "<= 1", unit="%")
-    report.add("  and their updates, on a thread of their own", updates[-REPEATS:], unit="%")
+    report.add(f"their updates on a thread of their own, {num_blocks:,} blocks", updates[-REPEATS:], unit="%")
 
 
 def in_ms(ours, theirs):
