@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..pool.eviction import GAP_SCALE, MAX_CHAIN_BLOCKS, MAX_COUNT, POSITION_BITS, RESERVED_POSITION
+from ..pool.eviction import GAP_SCALE, MAX_COUNT, POSITION_BITS, RESERVED_POSITION, positions_of
 from ..pool.table import Field, Integers, Table, namespace_key
 from .prefix import Prefix
 
@@ -31,7 +31,7 @@ def extend(table: Table, prefix: Prefix) -> None:
     for slots, stamps in _stored_parts(table, prefix):
         old_stamps = rows.stamp[slots]
         is_ahead = (old_stamps >> POSITION_BITS) > table.header[Field.CLOCK]
-        is_reserved = is_ahead & (_positions(old_stamps) >= RESERVED_POSITION) & (old_stamps != stamps)
+        is_reserved = is_ahead & (positions_of(old_stamps) >= RESERVED_POSITION) & (old_stamps != stamps)
         # With a tick more, a shared head still outlasts the tails.
         shared_stamps = stamps + (1 << POSITION_BITS) - SHARED_POSITION
         rows.stamp[slots] = np.where(is_reserved, shared_stamps, np.maximum(old_stamps, stamps))
@@ -43,12 +43,8 @@ def release(table: Table, prefix: Prefix) -> None:
     rows = table.rows
     for slots, stamps in _stored_parts(table, prefix):
         old_stamps = rows.stamp[slots]
-        is_shared = _positions(old_stamps) >= RESERVED_POSITION + SHARED_POSITION
+        is_shared = positions_of(old_stamps) >= RESERVED_POSITION + SHARED_POSITION
         rows.stamp[slots] = np.where(is_shared, old_stamps, np.minimum(old_stamps, stamps))
-
-
-def _positions(stamps: Integers) -> Integers:
-    return -stamps & (MAX_CHAIN_BLOCKS - 1)
 
 
 def _stored_parts(table: Table, prefix: Prefix) -> Iterator[tuple[Integers, Integers]]:

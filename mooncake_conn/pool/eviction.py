@@ -175,9 +175,13 @@ class Chain:
         return (namespace_keys[:, None] ^ self.keys[positions]).ravel()
 
 
+def positions_of(stamps: Integers) -> Integers:
+    return -stamps & (MAX_CHAIN_BLOCKS - 1)
+
+
 def without_bonus(stamps: Integers, ticks: Integers) -> Integers:
     """Return the stamps that plain LRU would have given to some rows. One that is lower already stays."""
-    positions = -stamps & (MAX_CHAIN_BLOCKS - 1)
+    positions = positions_of(stamps)
     plain = np.minimum(stamps, (ticks << POSITION_BITS) - positions)
     return np.where(positions >= RESERVED_POSITION, stamps, plain)
 

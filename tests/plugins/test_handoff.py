@@ -132,15 +132,8 @@ def test_a_shared_prefix_is_kept_until_its_last_decoder_has_it(make_engine, orde
     assert [hit(decoder, each) for each in prompts] == [320, 320]
 
 
-def test_the_decoder_waits_for_a_prefill_whose_own_load_failed(make_engine, use_staging, pool_name):
-    decoder = make_engine(role="kv_consumer")
-    serve(make_engine(), prompt(100))
-    segments(pool_name, prompt(100), 0)[0].unlink()
-    gate = use_staging()
-    producer = make_engine(max_batch_tokens=1024)
-    prefilled = producer.add(prompt(1003), **FOR_DECODER)
-    while not faults(producer):
-        producer.step()
+def assert_decoder_awaits_the_rest(decoder, producer, prefilled, gate):
+    """Ends a prefill of 1,003 tokens while its further saves are held back."""
     gate.clear()
     while prefilled.finish_reason is None:
         producer.step()
@@ -151,6 +144,18 @@ def test_the_decoder_waits_for_a_prefill_whose_own_load_failed(make_engine, use_
     decoder.run()
     assert not has_computed
     assert (result.tokens, result.reused) == (result.expected, 992)
+
+
+def test_the_decoder_waits_for_a_prefill_whose_own_load_failed(make_engine, use_staging, pool_name):
+    decoder = make_engine(role="kv_consumer")
+    serve(make_engine(), prompt(100))
+    segments(pool_name, prompt(100), 0)[0].unlink()
+    gate = use_staging()
+    producer = make_engine(max_batch_tokens=1024)
+    prefilled = producer.add(prompt(1003), **FOR_DECODER)
+    while not faults(producer):
+        producer.step()
+    assert_decoder_awaits_the_rest(decoder, producer, prefilled, gate)
 
 
 def test_the_decoder_waits_for_the_last_window_when_earlier_ones_were_lost(make_engine, use_staging):
@@ -163,13 +168,4 @@ def test_the_decoder_waits_for_the_last_window_when_earlier_ones_were_lost(make_
         patch.setattr(save_planner, "_split_spare", lambda *given: (split(*given)[0], {}))
         producer.step()
     gate.copiers[0].drain()
-    gate.clear()
-    while prefilled.finish_reason is None:
-        producer.step()
-    result = decoder.add(prompt(1003), 3, extra_args={"kv_transfer_params": prefilled.kv_transfer_params})
-    has_computed = decoder.step()
-    gate.set()
-    producer.run()
-    decoder.run()
-    assert not has_computed
-    assert (result.tokens, result.reused) == (result.expected, 992)
+    assert_decoder_awaits_the_rest(decoder, producer, prefilled, gate)

@@ -58,8 +58,9 @@ class ConnectorScheduler:
         self._core = patches.ENGINE_CORE.require()
         self._holds.bind(cache_manager)
         self._resets.bind(self._core, cache_manager)
-        self._requeues.scheduler = patches.SCHEDULER.require()
-        self._weights.bind(self._core, patches.SCHEDULER.require())
+        scheduler = patches.SCHEDULER.require()
+        self._requeues.scheduler = scheduler
+        self._weights.bind(self._core, scheduler)
         self._events.bind(cache_manager)
 
     def make_room_for_other_connectors(self) -> None:
