@@ -90,8 +90,10 @@ def assert_no_capacity_is_lost(pool, size=SIZE):
     count = put(pool, hashes, size)
     slots = slots_of(pool)
     rows = slots.table.rows
-    bookkeeping = slots.table.bookkeeping_bytes + rows.size[(rows.is_record == 1) & (rows.key != 0)].sum()
-    assert count == (slots.block_budget() - bookkeeping) // slot_bytes(size) > 0
+    room = slots.block_budget() - slots.table.bookkeeping_bytes
+    record_bytes = rows.size[(rows.is_record == 1) & (rows.key != 0)].sum()
+    # A record that came before the blocks took from their room. One that came after them lies in the reserve.
+    assert 0 < (room - record_bytes) // slot_bytes(size) <= count <= room // slot_bytes(size)
     assert get(pool, hashes, size) == count
     assert_sound(pool)
 

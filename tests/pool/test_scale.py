@@ -7,7 +7,7 @@ import tracemalloc
 from unittest import mock
 
 from mooncake_conn.pool import copies, mapping
-from mooncake_conn.pool.records import read_records
+from mooncake_conn.pool.records import Record, read_records, write_record
 from mooncake_conn.pool.table import Table
 from tests.conftest import require
 
@@ -108,3 +108,16 @@ def test_the_records_of_past_namespaces_do_not_fill_the_pool(open_pool):
     for number in range(100):
         assert put(pool, chain("a", 4), facts=number) == 4
     assert len(read_records(support.slots_of(pool))) <= 3
+
+
+def test_a_record_that_comes_to_a_full_pool_takes_no_room_from_its_blocks(open_pool):
+    size = 300_000
+    pool = open_pool(room_for(5, size))
+    hashes = chain("a", 5)
+    assert put(pool, hashes, size) == 5
+    slots = support.slots_of(pool)
+    (record,) = read_records(slots)
+    write_record(slots, Record(record.namespace, record.facts, engine={"pid": 1})).close()
+    assert len(read_records(slots)) == 2
+    assert get(pool, hashes, size) == 5
+    support.assert_no_capacity_is_lost(pool, size)
