@@ -248,12 +248,12 @@ class ModelCache:
         return ends[max(num_fitting - 1, 0)]
 
     def _record_bytes(self, table: Table) -> int:
-        """Return the memory of the pool's records. That reads every row, so generated blocks share one answer."""
-        moment = (table.generation, table.header[Field.CLOCK])
+        """Return the memory of the pool's records. That reads every row, so it is kept until a record changes."""
+        moment = (table.generation, table.header[Field.RECORD_CHANGES])
         if moment != self._records_read_at:
             self._records_read_at = moment
             rows = table.rows
-            self._num_record_bytes = int(rows.size[rows.is_record != 0].sum())
+            self._num_record_bytes = int(rows.size[(rows.is_record != 0) & (rows.key != 0)].sum())
         return self._num_record_bytes
 
     def _footprint(self, start: int, end: int) -> int:
