@@ -11,11 +11,13 @@ from vllm.v1.core import kv_cache_utils
 from mooncake_conn.client import BlockIds, Group
 
 from ..common.errors import UnsupportedError
+from . import patches
 
 VERSION: str = vllm.__version__.partition("+")[0]
 RELEASE = ".".join(VERSION.split(".")[:2])
 TESTED_RELEASES = ("0.32", "0.33", "0.34", "0.35")
 IS_TESTED = RELEASE in TESTED_RELEASES
+RESERVES_FOR_PARKED = RELEASE not in ("0.32", "0.33")
 NULL_BLOCK = 0
 
 FULL = "full_attention"
@@ -161,10 +163,17 @@ def is_cached_as(block_pool: Any, block_id: int, block_hash: bytes, group: int) 
     )
 
 
+def check_reservations(scheduler: Any) -> None:
+    """Raise unless `drop_reservation` can work. Finding out after a failed load would leave the engine stalled."""
+    patches.RESERVATIONS.read(scheduler)
+    if RESERVES_FOR_PARKED:
+        patches.PARKED_RESERVATIONS.read(scheduler)
+
+
 def drop_reservation(scheduler: Any, request: Any) -> None:
     """From the start of a load, vLLM keeps other loads from the blocks that its request will need."""
     scheduler._inflight_prefills.discard(request)
-    if RELEASE not in ("0.32", "0.33"):
+    if RESERVES_FOR_PARKED:
         scheduler._unreserve_parked(request)
 
 

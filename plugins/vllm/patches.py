@@ -115,7 +115,9 @@ EXECUTOR_CALLS_WORKERS = Methods(_EXECUTOR, ("collective_rpc",))
 RESET_ENCODER_CACHE = Methods(_SCHEDULER, ("reset_encoder_cache",))
 RESET_PREFIX_CACHE = Methods(_CACHE_MANAGER, ("reset_prefix_cache",))
 ALLOCATE_BLOCKS = Methods(_CACHE_MANAGER, ("allocate_slots",))
-WAITING_BLOCKS = Fields(_SCHEDULER, ("running", "deferred_frees", "failed_recving_kv_req_ids", "_inflight_prefills"))
+WAITING_BLOCKS = Fields(_SCHEDULER, ("running", "deferred_frees", "failed_recving_kv_req_ids"))
+RESERVATIONS = Fields(_SCHEDULER, ("_inflight_prefills",))
+PARKED_RESERVATIONS = Fields(_SCHEDULER, ("_unreserve_parked",))  # From 0.34 on.
 EVENT_METADATA = Fields(_CACHE_MANAGER, ("kv_cache_event_metadata",))
 
 # In each worker.

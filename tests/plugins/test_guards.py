@@ -10,7 +10,7 @@ from vllm.config import KVEventsConfig, LoRAConfig, MultiModalConfig
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.engine.core import EngineCore
 
-from mooncake_conn_plugins.vllm import patches
+from mooncake_conn_plugins.vllm import compat, patches
 from mooncake_conn_plugins.vllm.connector import MooncakeShmConnector
 from tests.plugins.rig import worker
 from tests.plugins.support import assert_serves_without_the_cache, only_warning, segments
@@ -18,6 +18,8 @@ from tests.plugins.support import assert_serves_without_the_cache, only_warning,
 pytestmark = pytest.mark.every_release
 
 TABLE = {name: entry for name, entry in vars(patches).items() if name.isupper() and hasattr(entry, "owner")}
+if not compat.RESERVES_FOR_PARKED:
+    del TABLE["PARKED_RESERVATIONS"]
 ROOT = Path(vllm.__file__).parent.parent
 
 
@@ -126,6 +128,8 @@ def test_a_core_that_lacks_its_call_to_workers_does_not_share(make_engine, pool_
         "REBUILD",
         "RESET_ENCODER_CACHE",
         "EXECUTOR_CALLS_WORKERS",
+        "WAITING_BLOCKS",
+        *(name for name in TABLE if name.endswith("RESERVATIONS")),
     ],
 )
 def test_an_engine_that_lacks_a_field_does_not_share(make_engine, pool_name, monkeypatch, name):

@@ -30,7 +30,6 @@ class Resets:
     def prepare(self, states: Iterable[RequestState], on_worker_output: Callable[[WorkerMetadata], None]) -> None:
         """End every job now. Waiting for steps to report them would deadlock, as a reset runs between two steps."""
         scheduler = self._core.scheduler
-        patches.WAITING_BLOCKS.read(scheduler)
         if scheduler.running:
             return  # vLLM refuses this reset, with or without us.
         # A request has blocks from the start of its load, and keeps them after an abort until the load is reported.

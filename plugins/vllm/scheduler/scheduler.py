@@ -70,6 +70,10 @@ class ConnectorScheduler:
     def on_handshake(self, workers: Sequence[WorkerHandshake]) -> None:
         if self._core is None:
             self.stop("vLLM has not handed over its KV cache manager, which guards need. Use a tested release of vLLM")
+        if not self.handshake.is_done:
+            # The scheduler gets these fields only after it has bound us.
+            patches.WAITING_BLOCKS.read(self._requeues.scheduler)
+            compat.check_reservations(self._requeues.scheduler)
         self._holds.are_needed = any(worker.memory.pinned_bytes for worker in workers)
         self.handshake.on_handshake(workers)
 
