@@ -205,7 +205,8 @@ class Namespace:
         """Tell the shadow caches of a `put`. A block counts as one token."""
         num_blocks = len(batch.hashes)
         size = segment.slot_bytes(sum(batch.sizes) // num_blocks)
-        slots.shadows.note(chain, int(namespace_key(self._digest)), range(num_blocks), size, Demand(0, num_blocks, 1))
+        key = int(namespace_key(self._digest))
+        slots.shadows.note(chain, key, range(num_blocks), size, Demand(0, num_blocks, 1), may_defer=True)
 
     def _store_record(self, slots: Slots) -> None:
         """Record this namespace's facts, unless the pool has them already."""

@@ -90,7 +90,7 @@ class Shadows:
     ) -> None:
         """Note a use of some of a chain's blocks, each of `size` bytes in the pool. `key` is their namespace's.
 
-        With `may_defer`, a thread does the work on large caches, mostly while the caller waits for its model.
+        With `may_defer`, a thread does the work on large caches, mostly while the caller copies or waits.
         """
         notes = self._notes
         batch = notes.batch

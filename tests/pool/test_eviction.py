@@ -1,6 +1,8 @@
 import contextlib
 import fcntl
 import random
+import threading
+import time
 
 import pytest
 
@@ -234,6 +236,23 @@ def test_shadow_caches_that_a_thread_updates_come_out_the_same(pool_dir):
     deferred = caches_after_traffic(True)
     assert deferred.num_requests == 300
     assert deferred.to_bytes() == caches_after_traffic(False).to_bytes()
+
+
+def test_put_leaves_large_shadow_caches_to_the_thread_and_close_waits_for_it(open_pool, monkeypatch):
+    update, threads = Shadows._update, set()
+
+    def slow_update(self):
+        threads.add(threading.current_thread())
+        time.sleep(0.02)  # So that batches are left when the pool closes.
+        return update(self)
+
+    monkeypatch.setattr(Shadows, "_update", slow_update)
+    monkeypatch.setattr("mooncake_conn.pool.shadows.MIN_DEFERRED_ENTRIES", 0)
+    pool = open_pool(room_for(20))
+    assert serve(pool, [chain(number % 4, 4) for number in range(8)]) == [0] * 4 + [4] * 4
+    pool.close()
+    assert support.slots_of(open_pool(room_for(20))).shadows.read().num_requests == 8
+    assert threading.current_thread() not in threads
 
 
 def test_a_large_table_is_searched_in_windows_and_still_gives_up_its_oldest(open_pool, monkeypatch):
