@@ -20,6 +20,9 @@ def test_hybrids_share_and_survive_a_lost_block(request, start_engine, pool_dir,
     model, options = request.getfixturevalue(name), {}
     if keeps_every_state:  # There is one only where a step ends.
         options = {"max_num_batched_tokens": 128, **model.options, "prefix_cache_retention_interval": None}
+        # A neighbour must not move a step's end off the kernel's chunks of 64. In bfloat16 that changes the rounding
+        # enough to decide a near tie, in vLLM alone too.
+        options["long_prefill_token_threshold"] = 64
     first, second = (start_engine(model, {"directory": pool_dir}, **options) for _ in range(2))
     has_every_block = name == "gemma" or keeps_every_state
     size = first.block_size
