@@ -120,7 +120,7 @@ class CacheClient:
         transfer.scrub(self._store, batch)
 
     def close(self) -> None:
-        """Leave the pool. Its blocks stay, and the tiers get a moment to take the last ones."""
+        """Leave the pool. Its blocks stay, and the tiers get a moment to take the last ones. `register` joins again."""
         atexit.unregister(self.close)
         if self._pid != os.getpid():
             return  # A forked child must not end its parent's mover.

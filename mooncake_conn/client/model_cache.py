@@ -83,6 +83,16 @@ class ModelCache:
             end = self._store.longest_hit(prefix.index, prefix.keys, start, end - end % self.alignment)
         return tails.longest_hit(self._store, prefix, start, end, limit) if self.has_tails else end
 
+    def count_stored(self, prefix: Prefix, start: int, end: int) -> int:
+        """Return how many blocks between two lengths the pool has, of all groups, whether or not they make a hit."""
+        count = 0
+        with self._store.attempt() as slots:
+            if slots:
+                for index, group in enumerate(prefix.index.groups):
+                    blocks = range(start // group.stride, end // group.stride)
+                    count += int((prefix.index.locate(slots.table, prefix.keys, index, blocks) >= 0).sum())
+        return count
+
     def prefetch(self, prefix: Prefix, start: int, limit: int, *, may_write: bool) -> Prefetch | None:
         """Start to copy the longest hit from the tiers into the pool. Return None if that is not worth waiting for.
 

@@ -1,9 +1,11 @@
 """How long this engine takes to compute a stretch of a prompt. That says how long a wait for it is worth."""
 
+from collections import deque
+
 UNMEASURED_SECONDS_PER_TOKEN = 0.01  # A small model on one core.
 UNMEASURED_GPU_SECONDS_PER_TOKEN = 0.0005  # A guess for a large model.
 MAX_UNMEASURED_SECONDS = 60.0
-MEMORY_SECONDS = 30.0  # Measurements fade over so much time spent computing.
+NUM_TIMED_STEPS = 32
 
 
 class Pace:
@@ -12,8 +14,9 @@ class Pace:
         self.hash_block_size = hash_block_size
         # At about this position, attending to the tokens before costs a transformer as much as all its weights do.
         self._doubling_position = 6 * max(hidden_size, 1)
-        self._work = 0.0
-        self._seconds = 0.0
+        self._is_warm = False
+        self._steps: deque[tuple[float, float]] = deque(maxlen=NUM_TIMED_STEPS)  # Seconds per unit of work, and work.
+        self._seconds_per_work: float | None = None
 
     def work(self, start_tokens: int, end_tokens: int) -> float:
         """Return the cost of a stretch, in tokens at the start of a prompt."""
@@ -21,13 +24,21 @@ class Pace:
         return (end_tokens - start_tokens) * (1 + middle / self._doubling_position)
 
     def record(self, work: float, seconds: float) -> None:
-        kept = 0.5 ** (seconds / MEMORY_SECONDS)
-        self._work = self._work * kept + work
-        self._seconds = self._seconds * kept + seconds
+        """Take the median over the recent work, which a stalled step does not move. The first step warms up."""
+        if not self._is_warm:
+            self._is_warm = True
+            return
+        self._steps.append((seconds / work, work))
+        work_to_median = sum(step_work for _, step_work in self._steps) / 2
+        for seconds_per_work, step_work in sorted(self._steps):
+            work_to_median -= step_work
+            if work_to_median <= 0:
+                self._seconds_per_work = seconds_per_work
+                return
 
     def seconds(self, start: int, end: int) -> float:
         """Return the time to compute a stretch whose ends count hashes."""
         work = self.work(start * self.hash_block_size, end * self.hash_block_size)
-        if not self._work:
+        if self._seconds_per_work is None:
             return min(work * self._first_guess, MAX_UNMEASURED_SECONDS)
-        return work * self._seconds / self._work
+        return work * self._seconds_per_work

@@ -1,5 +1,6 @@
 """The tiers behind the pool, as an engine uses them. With none set, nothing here starts anything."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -28,9 +29,12 @@ class Prefetch:
 class Prefetcher:
     def __init__(self, settings: Settings, counters: Counters, *, is_enabled: bool) -> None:
         self.has_tiers = is_enabled and bool(settings.tiers or settings.listen)
-        self._mover = Mover(settings, counters) if self.has_tiers else None
+        self._start_mover = functools.partial(Mover, settings, counters)
+        self._mover = self._start_mover() if self.has_tiers else None
 
     def set_identity(self, facts: Mapping[str, Any] | None, fixes: Fixes) -> None:
+        if self.has_tiers and facts is not None:
+            self._mover = self._mover or self._start_mover()
         if self._mover:
             self._mover.set_identity(facts, fixes)
 
@@ -47,3 +51,4 @@ class Prefetcher:
     def close(self) -> None:
         if self._mover:
             self._mover.close()
+            self._mover = None

@@ -30,6 +30,7 @@ GRACE_SECONDS = 0.25
 PATIENCE = 1.5
 MAX_LOSS = 0.5
 HANDOFF_GRACE_SECONDS = 5.0  # A prefill on a decoder would also hold up all its other requests.
+MAX_SECONDS_WITHOUT_BLOCKS = 10.0  # Whatever the pace says. On a GPU, a step takes a second or two at most.
 
 MIN_POLL_SECONDS = 0.002
 MAX_POLL_SECONDS = 0.05
@@ -42,6 +43,8 @@ class _Wait:
     first_end: int  # The hit when it began.
     end: int  # The hit now.
     goal: int = 0  # The furthest that another engine has promised.
+    num_arrived: int = -1  # The blocks of that stretch in the pool, as counted at `last_arrival`.
+    last_arrival: float = 0
     mark: int = 0  # The next claimed block, or 0 if the request is to be looked up again.
     deadline: float = 0
     next_poll: float = 0
@@ -208,7 +211,11 @@ class PrefixClaim:
             marks = self._claimed_stretch(end + 1) or marks  # Nearer marks show progress sooner.
         wait.goal = max(wait.goal, marks[-1])
         own_seconds = self._pace.seconds(wait.first_end, wait.goal)
-        wait.deadline = wait.started + self._grace_seconds + PATIENCE * own_seconds
+        self._note_arrivals(wait, end)
+        wait.deadline = min(
+            wait.started + self._grace_seconds + PATIENCE * own_seconds,
+            wait.last_arrival + MAX_SECONDS_WITHOUT_BLOCKS,
+        )
         if holder.is_stopped:
             wait.give_up = GiveUp.STOPPED
         elif time.monotonic() >= wait.deadline or self._has_lost_too_much(wait, end, own_seconds):
@@ -218,6 +225,13 @@ class PrefixClaim:
         wait.end = end
         self._may_wait = wait.give_up is None
         return self._may_wait
+
+    def _note_arrivals(self, wait: _Wait, end: int) -> None:
+        # With windows or recurrent states, blocks can arrive for long before the hit grows.
+        num_arrived = self._cache.count_stored(self._prefix, wait.first_end, wait.goal) if self._has_windows else end
+        if num_arrived > wait.num_arrived:
+            wait.num_arrived = num_arrived
+            wait.last_arrival = time.monotonic()
 
     def _has_lost_too_much(self, wait: _Wait, end: int, own_seconds: float) -> bool:
         if end <= wait.end:

@@ -164,6 +164,8 @@ class Store:
         with self._lock:
             self._membership = None
             self._detach()
+            self._capacity = None  # The next pool may be another host's.
+            self._generation = None
             if self._watch_ends:
                 self._watch_ends.set()
                 self._watch_ends = None

@@ -15,9 +15,8 @@ from . import patches
 
 VERSION: str = vllm.__version__.partition("+")[0]
 RELEASE = ".".join(VERSION.split(".")[:2])
-TESTED_RELEASES = ("0.32", "0.33", "0.34", "0.35")
-IS_TESTED = RELEASE in TESTED_RELEASES
 RESERVES_FOR_PARKED = RELEASE not in ("0.32", "0.33")
+CONNECTORS_UNLOCK_TOKEN_IDS = RELEASE not in ("0.32", "0.33", "0.34", "0.35")
 NULL_BLOCK = 0
 
 FULL = "full_attention"
@@ -98,6 +97,15 @@ def num_replayed_tokens(cache_config: Any) -> int:
     return int(max((view.traits.prefix_replay_tokens for view in views), default=0))
 
 
+def min_computed_tokens(cache_config: Any) -> int:
+    """Return how many tokens a hit must leave to a model that is not all full attention.
+
+    Under batch invariance, recurrent layers must not end a prefill with one token: that runs on the decode kernels.
+    """
+    views = map(_view_of, cache_config.kv_cache_groups)
+    return 2 if any(getattr(view.rules, "prefill_chunk_alignment", 1) > 1 for view in views) else 1
+
+
 def _view_of(group: Any) -> _GroupView:
     if hasattr(group, "manager_config"):
         rules = group.manager_config.params
@@ -175,6 +183,7 @@ def drop_reservation(scheduler: Any, request: Any) -> None:
     scheduler._inflight_prefills.discard(request)
     if RESERVES_FOR_PARKED:
         scheduler._unreserve_parked(request)
+    request.has_failed_kv_load = False  # From 0.36 on, vLLM would ignore our deferral and any later hit.
 
 
 def is_non_causal(spec: Any) -> bool:

@@ -7,6 +7,8 @@ from typing import Any
 from mooncake_conn.errors import logger
 from mooncake_conn.settings import Settings
 
+from . import TESTED_RELEASES, USE_A_TESTED_RELEASE
+
 try:
     from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
@@ -21,7 +23,7 @@ try:
     _TransferResults = base.KVConnectorTransferResults
 except (ImportError, AttributeError) as error:
     raise ImportError(
-        f"mooncake-conn does not work with this release of vLLM ({error}). Use vLLM 0.32 to 0.35, upgrade "
+        f"mooncake-conn does not work with this release of vLLM ({error}). {USE_A_TESTED_RELEASE}, upgrade "
         "mooncake-conn, or start without --kv-transfer-config."
     ) from error
 
@@ -44,11 +46,11 @@ class MooncakeShmConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             if self._outer:
                 self._scheduler.make_room_for_other_connectors()
             self._recompute_failed_loads()
-            if not compat.IS_TESTED:
+            if compat.RELEASE not in TESTED_RELEASES:
                 logger.warning(
                     "vLLM %s is untested (tested: %s). The cache is used if a round trip on its KV tensors succeeds.",
                     compat.VERSION,
-                    ", ".join(compat.TESTED_RELEASES),
+                    ", ".join(TESTED_RELEASES),
                 )
         else:
             self._worker = ConnectorWorker(vllm_config, kv_cache_config, settings)
@@ -72,6 +74,15 @@ class MooncakeShmConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def shutdown(self) -> None:
         (self._scheduler if self.role == base.KVConnectorRole.SCHEDULER else self._worker).close()
 
+    def checkpoint_prepare(self) -> None:
+        """The image of a process may be restored on any host, so it must hold no file, lock or child of ours."""
+        (self._scheduler if self.role == base.KVConnectorRole.SCHEDULER else self._worker).leave_pool()
+
+    def checkpoint_restore(self) -> None:
+        if self.role == base.KVConnectorRole.SCHEDULER:  # A worker attaches again with its next job.
+            with self._guard() as scheduler:
+                scheduler.handshake.rejoin()
+
     # What vLLM asks before it builds a connector.
 
     @property
@@ -80,6 +91,15 @@ class MooncakeShmConnector(base.KVConnectorBase_V1, base.SupportsHMA):
 
     @property
     def supports_transfer_polling(self) -> bool:
+        return True
+
+    @property
+    def has_unordered_loads(self) -> bool:
+        """A load waits for all that the compute stream has been given, so a step's output need not wait too."""
+        return False
+
+    @classmethod
+    def supports_checkpoint(cls, vllm_config: Any) -> bool:
         return True
 
     @classmethod

@@ -6,8 +6,10 @@ The entry point imports this file in every vLLM process. It imports the rest of 
 import contextlib
 import copy
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from . import CONNECTOR_NAME, patches
@@ -50,6 +52,7 @@ def catch_up() -> None:
 
     vLLM then imports the connector while it builds the configuration, after it has allowed media embeddings.
     """
+    _keep_chat_templates()  # A front end that was handed its configuration meets us only here.
     if _is_installed:
         return
     install()
@@ -71,12 +74,33 @@ def _resolve_media_inputs(resolve: Callable[[Any], None], config: Any) -> None:
     if not _our_settings(transfer):
         resolve(config)
         return
+    _keep_chat_templates()
     other_roles = {each.get("kv_role") for each in _leaves(transfer) if each.get("kv_connector") != CONNECTOR_NAME}
     config.kv_transfer_config = transfer if other_roles & {"kv_consumer", "kv_both"} else None
     try:
         resolve(config)
     finally:
         config.kv_transfer_config = transfer
+
+
+@functools.cache
+def _keep_chat_templates() -> None:
+    """From 0.36 on, a connector that vLLM does not know lets any client send token ids in place of a rendered chat."""
+    from vllm.renderers import online_renderer
+
+    from . import compat
+
+    if compat.CONNECTORS_UNLOCK_TOKEN_IDS:
+        patches.ACCEPTS_TOKEN_IDS.wrap(online_renderer, _accepts_token_ids)
+
+
+def _accepts_token_ids(accepts: Callable[[Any], bool], renderer: Any) -> bool:
+    """Give vLLM's answer for the other connectors alone."""
+    transfer = renderer.config.kv_transfer_config
+    if _our_settings(transfer):
+        others = _without_us(transfer)
+        renderer = SimpleNamespace(config=SimpleNamespace(kv_transfer_config=others and SimpleNamespace(**others)))
+    return accepts(renderer)
 
 
 def _create_config(create: Callable[..., Any], args: Any, *rest: Any, **options: Any) -> Any:

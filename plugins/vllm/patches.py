@@ -11,6 +11,8 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from . import USE_A_TESTED_RELEASE
+
 _ENGINE_ARGS = "vllm.engine.arg_utils:EngineArgs"
 _CONFIG = "vllm.config:VllmConfig"
 _CORE = "vllm.v1.engine.core:EngineCore"
@@ -31,7 +33,7 @@ class MissingNameError(Exception):
     def __init__(self, owner: str, name: str) -> None:
         super().__init__(
             f"this vLLM has no {owner.partition(':')[2]}.{name}, which a guard against wrong hits needs. "
-            "Use vLLM 0.32 to 0.35, or upgrade mooncake-conn"
+            f"{USE_A_TESTED_RELEASE}, or upgrade mooncake-conn"
         )
 
 
@@ -101,9 +103,10 @@ class Fields(NamedTuple):
         return values
 
 
-# While vLLM builds its configuration. These two wrap classes, and do nothing unless the connector is selected.
+# While vLLM builds its configuration. These wrap classes and a module, and do nothing unless we are selected.
 CREATE_CONFIG = Methods(_ENGINE_ARGS, ("create_engine_config",))
 RESOLVE_MEDIA_INPUTS = Methods(_CONFIG, ("_resolve_mm_embedding_inputs",))
+ACCEPTS_TOKEN_IDS = Methods("vllm.renderers:online_renderer", ("_has_prompt_token_id_reuse_connector",))
 ENGINE_ARGS = Caller(_ENGINE_ARGS, ("create_engine_config",))
 CONFIG = Caller(_CONFIG, ("try_verify_and_update_config",))
 

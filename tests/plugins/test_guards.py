@@ -49,7 +49,7 @@ def attributes_of(module_name, class_name):
     return names
 
 
-@pytest.mark.parametrize("name", sorted(TABLE.keys() - {"KV_SCALES"}))
+@pytest.mark.parametrize("name", sorted(TABLE.keys() - {"KV_SCALES", "ACCEPTS_TOKEN_IDS"}))
 def test_vllms_own_class_has_each_name(name):
     entry = TABLE[name]
     wanted = {each.partition(".")[0] for each in entry.names}

@@ -16,6 +16,7 @@ FOR_DECODER = {"extra_args": {"kv_transfer_params": {"do_remote_decode": True}}}
 @pytest.fixture(autouse=True)
 def endless_patience(monkeypatch):
     monkeypatch.setattr(prefix_claim, "HANDOFF_GRACE_SECONDS", 600)
+    monkeypatch.setattr(prefix_claim, "MAX_SECONDS_WITHOUT_BLOCKS", 600)
     monkeypatch.setattr(claims, "STOPPED_AFTER_SECONDS", 600)
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from transformers import CLIPVisionConfig, LlamaConfig, LlavaConfig
@@ -13,7 +14,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 
 from mooncake_conn import SettingError
-from tests.plugins.rig import multi_connector
+from tests.plugins.rig import RELEASE, multi_connector
 from tests.plugins.rig.model import transfer_fields
 
 pytestmark = pytest.mark.every_release
@@ -78,6 +79,25 @@ def test_only_the_user_or_another_connector_allows_media_embeddings(make_config,
     assert media_doors(config) == expected
     assert media_doors(replace(config)) == expected  # The core and the workers build it again.
     assert config.kv_transfer_config.kv_role == transfer["kv_role"]
+
+
+@pytest.mark.skipif(RELEASE < 36, reason="earlier releases take them with or without a connector")
+@pytest.mark.parametrize(
+    ("transfer", "expected"),
+    [
+        (transfer_fields(OURS, {}), None),
+        (multi_connector((multi_connector((OURS, {})), {})), None),
+        (beside("kv_consumer"), [7, 8, 9]),
+        (transfer_fields("ExampleConnector", {}), [7, 8, 9]),
+    ],
+    ids=["alone", "deep", "beside another", "not us"],
+)
+def test_only_another_connector_lets_token_ids_replace_a_chat(make_config, transfer, expected):
+    from vllm.renderers.online_renderer import _reused_prompt_token_ids
+
+    renderer = SimpleNamespace(config=make_config(transfer), validate_token_ids=lambda *_, **__: None)
+    request = SimpleNamespace(kv_transfer_params={"prompt_token_ids": [7, 8, 9]})
+    assert _reused_prompt_token_ids(request, renderer) == expected
 
 
 def test_a_dictionary_selects_us_as_vllms_own_class_does(make_config, monkeypatch):

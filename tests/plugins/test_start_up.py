@@ -234,8 +234,8 @@ def test_a_view_that_loses_bytes_fails_the_round_trip(make_engine, pool_name, mo
 
 
 def test_an_untested_release_gets_a_warning_and_shares(make_engine, monkeypatch):
-    assert compat.IS_TESTED
-    monkeypatch.setattr(compat, "IS_TESTED", False)
+    assert compat.RELEASE in plugin.TESTED_RELEASES
+    monkeypatch.setattr(compat, "RELEASE", "0.99")
     engine = make_engine()
     assert [hit(engine, prompt(40)) for _ in range(2)] == [0, 32]
     assert "untested" in only_warning(engine)
@@ -246,7 +246,7 @@ def test_an_incompatible_release_breaks_only_an_engine_that_selects_us(make_engi
     monkeypatch.delitem(sys.modules, f"{plugin.__name__}.connector", raising=False)
     plugin.register()
     assert make_engine(connector=None).generate(prompt(20)).finish_reason == "length"
-    with pytest.raises(ImportError, match="does not work with this release of vLLM.*Use vLLM 0.32 to 0.35"):
+    with pytest.raises(ImportError, match="does not work with this release of vLLM.*Use vLLM 0.32 to"):
         importlib.import_module(f"{plugin.__name__}.connector")
 
 

@@ -23,6 +23,7 @@ WHOLE_BLOCKS = 1088
 def endless_patience(monkeypatch):
     """One thread steps all the engines, so the time that passes here says nothing of them."""
     monkeypatch.setattr(prefix_claim, "GRACE_SECONDS", 600)
+    monkeypatch.setattr(prefix_claim, "MAX_SECONDS_WITHOUT_BLOCKS", 600)
     monkeypatch.setattr(claims, "STOPPED_AFTER_SECONDS", 600)
 
 
@@ -294,6 +295,38 @@ def test_a_pause_does_not_count_as_time_spent_computing(make_engine, monkeypatch
     leader.step()
     waiting = waiter.add(PROMPT)
     run_together(waiter)
+    assert_answered(waiting)
+    assert faults(waiter) == {"abandoned_waits slow": 1}
+
+
+def test_warm_up_and_stalls_do_not_count_in_the_pace():
+    rate = pace.Pace(hash_block_size=16, hidden_size=10**9, is_on_cpu=False)
+    rate.record(200, seconds=20)
+    assert rate.seconds(0, 250) == pytest.approx(4000 * pace.UNMEASURED_GPU_SECONDS_PER_TOKEN, rel=0.01)
+    for work, seconds in ((1000, 1.5), (500, 300), (1000, 1.5), (64, 0.5), (64, 0.0001)):
+        rate.record(work, seconds)
+        assert rate.seconds(0, 250) == pytest.approx(6, rel=0.01)
+
+
+@pytest.mark.parametrize("shape", ["full", "sliding", "hybrid"])
+def test_a_wait_has_a_fixed_end_once_no_more_blocks_arrive(make_engine, monkeypatch, shape):
+    monkeypatch.setattr(prefix_claim, "GRACE_SECONDS", 10**6)
+    monkeypatch.setattr(claims, "STOPPED_AFTER_SECONDS", 10**6)
+    leader, waiter = make_engine(max_batch_tokens=300, shape=shape), make_engine(shape=shape)
+    leader.add(prompt(2000))
+    leader.step()
+    waiting = waiter.add(prompt(2000))
+    assert not waiter.step()
+
+    def let_pass(seconds):
+        monkeypatch.setattr(time, "monotonic", lambda now=time.monotonic: now() + seconds)
+
+    for _ in range(3):
+        leader.step()
+        let_pass(prefix_claim.MAX_SECONDS_WITHOUT_BLOCKS + 1)
+        assert not waiter.step() and not faults(waiter)
+    let_pass(prefix_claim.MAX_SECONDS_WITHOUT_BLOCKS + 1)
+    waiter.run()
     assert_answered(waiting)
     assert faults(waiter) == {"abandoned_waits slow": 1}
 

@@ -12,7 +12,8 @@ from mooncake_conn.client import Stats
 from .request_state import RequestState
 
 PREFILL_PARAMETER = "do_remote_decode"
-DECODE_PARAMETER = "mooncake_conn_prefilled"
+# Beside this name vLLM passes on the prefill's count of cached tokens, and the decoder reports that instead of its own.
+DECODE_PARAMETER = "do_remote_prefill"
 
 
 class Handoffs:

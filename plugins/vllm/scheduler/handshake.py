@@ -114,6 +114,11 @@ class Handshake:
         self._weights_problem = reason
         self._register()
 
+    def rejoin(self) -> None:
+        """Register again after the client was closed, perhaps on another host."""
+        if self.may_rejoin:
+            self._register()
+
     def leave(self, reason: str) -> None:
         """Stop sharing for good. Only the first reason is told."""
         self.is_done = True

@@ -21,6 +21,7 @@ class LoadPlanner:
         self._is_producer: bool = config.kv_transfer_config.is_kv_producer
         self._num_groups = len(cache_config.kv_cache_groups)
         self._cache_config = cache_config
+        self._min_computed_tokens = compat.min_computed_tokens(cache_config)
         self._jobs = jobs
         self._claims = claims
         self._handoffs = handoffs
@@ -102,7 +103,8 @@ class LoadPlanner:
     def _longest_usable_hit(self, state: RequestState) -> int:
         num_tokens = state.request.num_tokens
         if not self._is_all_full_attention(state):
-            num_tokens -= 1  # vLLM steps back one token from a whole hit, which only full attention can follow.
+            # vLLM steps back one token from a whole hit, which only full attention can follow.
+            num_tokens = max(num_tokens - self._min_computed_tokens, 0)
         num_tokens = min(num_tokens, state.num_local_tokens + state.max_load_tokens)
         limit: int = min(state.length, num_tokens // state.hash_block_size)
         return limit - limit % state.cache.hit_unit

@@ -81,6 +81,10 @@ class ConnectorScheduler:
         self.handshake.leave(reason)
         self._events.follow(None)
 
+    def leave_pool(self) -> None:
+        self._events.follow(None)
+        self._client.close()
+
     def close(self) -> None:
         self._events.close()
         self._client.close()

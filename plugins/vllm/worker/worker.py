@@ -69,9 +69,16 @@ class ConnectorWorker:
                 self._stop(error)
         return self._handshake
 
+    def leave_pool(self) -> None:
+        self._client.close()
+
     def close(self) -> None:
+        """vLLM's worker outlives a shutdown and refers to us, so let go of all that takes the device's memory."""
         if self._copier:
             self._copier.close()
+        self._copier = None
+        self._layers.clear()
+        self._model = None
         self._client.close()
 
     def settle(self, next_job_id: int) -> WorkerMetadata:
@@ -253,6 +260,9 @@ class ConnectorWorker:
             layouts[group_id] = layout
         if self._monitor:
             self._monitor.start()
+        # On a CPU with AMX, vLLM's attention uses it without asking Linux if the first step has one token, as after
+        # a whole hit. That kills the process.
+        torch.cpu._init_amx()
         self._copier = staging.make_copier(self._client, layouts, self._handshake.stage)
         self._handshake.memory = self._copier.memory
 

@@ -168,6 +168,7 @@ class LayerModule(torch.nn.Module, AttentionLayerBase):
         if layer.kind == "recurrent":
             return versions.recurrent_cache(
                 config,
+                layer.chunk_alignment,
                 block_size=cache.mamba_block_size,
                 shapes=((3, 4 * self.num_kv_heads), (self.num_kv_heads, 4, 4)),
                 dtypes=(config.model_config.dtype, torch.float32),

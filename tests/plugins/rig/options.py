@@ -13,6 +13,7 @@ class Layer:
     kind: str = "full"  # or "mla", "sliding", "chunked", "recurrent", "draft", "ring", "replay"
     head_size: int = 8
     blocks: int = 1  # its block size, in the engine's blocks
+    chunk_alignment: int = 1  # of a recurrent layer's prefill steps, as under batch invariance from 0.36 on
     padding_bytes: int = 0  # after each page
     shares: int | None = None  # the index of the layer whose KV it reads
 

@@ -8,6 +8,7 @@ from vllm.forward_context import set_forward_context
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.worker.gpu.kv_connector import get_kv_connector
 
 RELEASE = int(vllm.__version__.split(".")[1])
 HASHES_LOOKAHEAD = RELEASE >= 35  # whether, beside a connector, a block hash covers a drafter's next token
@@ -45,13 +46,14 @@ def replay_cache(window, **fields):
     return managers.SlidingWindowManager.layer_config(spec, sliding_window=window, bounded_replay=True)
 
 
-def recurrent_cache(config, **fields):
+def recurrent_cache(config, chunk_alignment, **fields):
     cache, spare = config.cache_config, config.num_speculative_tokens
     if RELEASE < 35:
         return specs.MambaSpec(mamba_cache_mode=cache.mamba_cache_mode, num_speculative_blocks=spare, **fields)
-    return managers.MambaManager.layer_config(
-        specs.MambaSpec(**fields), enable_prefix_caching=cache.enable_prefix_caching, num_speculative_blocks=spare
-    )
+    options = {"enable_prefix_caching": cache.enable_prefix_caching, "num_speculative_blocks": spare}
+    if chunk_alignment > 1:
+        options |= {"prefill_chunk_alignment": chunk_alignment, "num_prefill_checkpoint_blocks": 1}
+    return managers.MambaManager.layer_config(specs.MambaSpec(**fields), **options)
 
 
 def block_size_of(group):
@@ -68,6 +70,12 @@ def runner_choice(legacy):
     return mock.patch("vllm.config.vllm.HAS_TRITON", not legacy) if HAS_V1_RUNNER else contextlib.nullcontext()
 
 
+def connector_hooks(config, cache_config, kv_caches):
+    if RELEASE < 36:
+        return get_kv_connector(config, kv_caches)
+    return get_kv_connector(config, cache_config, kv_caches, None)
+
+
 def step_function(config):
     """The order in which the model runner calls the connector and the parts of a forward pass."""
     if HAS_V1_RUNNER and not config.use_v2_model_runner:
@@ -76,6 +84,8 @@ def step_function(config):
 
 
 def _step(worker, step):
+    if RELEASE >= 36:
+        worker.hooks.handle_preemptions(step)
     hooks, batch = worker.hooks, worker.prepare(step)
     if not batch.chunks:
         return hooks.no_forward(step)

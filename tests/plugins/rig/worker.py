@@ -16,7 +16,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.v1.attention.backends.utils import record_kv_cache_layout
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.outputs import DraftTokenIds
-from vllm.v1.worker.gpu.kv_connector import get_kv_connector
 from vllm.v1.worker.utils import allocate_kv_cache
 
 from mooncake_conn_plugins.vllm.metadata import ConnectorMetadata, WorkerMetadata
@@ -85,12 +84,19 @@ class Worker:
     def finish_weight_update(self): ...
     def sleep(self, level=1): ...
     def wake_up(self, tags=None): ...
+    def discard(self, tags): ...
     def synchronize_device(self): ...
     def reset_mm_cache(self): ...
     def reset_encoder_cache(self): ...
 
     def reload_weights(self, **arguments):
         self.model_runner.reload_weights(**arguments)
+
+    def checkpoint_prepare(self):
+        self.connector.checkpoint_prepare()
+
+    def checkpoint_restore(self, engine_id):
+        self.connector.checkpoint_restore()
 
     def apply_model(self, function):
         return function(self.model)
@@ -141,7 +147,7 @@ class Worker:
                 self.connector = KVConnectorFactory.create_connector(self.config, KVConnectorRole.WORKER, cache_config)
             self.allocate(cache_config)
             with self.as_transfer_group():
-                self.hooks = get_kv_connector(self.config, self.kv_caches)
+                self.hooks = versions.connector_hooks(self.config, cache_config, self.kv_caches)
         if self.connector:
             self.connector.bind_connector_metadata = self.spoil_then_bind
 
