@@ -17,7 +17,8 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from fetch_model import MODEL, fetch_model
+
 PROMPT_TOKENS = 2048
 QUESTION = "What is the name of the lighthouse keeper's cat?"
 WARNING = "Block hashes are not reproducible"
@@ -67,6 +68,7 @@ def engine_process(model, pool, algorithm, folder):
         prefix_caching_hash_algo=algorithm,
         dtype="float32",
         enforce_eager=True,
+        max_num_batched_tokens=512,  # An engine waits for another only while blocks keep arriving.
         max_model_len=PROMPT_TOKENS + 256,
         kv_cache_memory_bytes=1 << 28,
         gpu_memory_utilization=0.1,
@@ -163,7 +165,7 @@ def compare(computed, loaded):
 
 
 def demonstrate(cleanup, model, pool):
-    print(f"Model: {model} (downloaded on first use)\nQuestion: {QUESTION}\n")
+    print(f"Question: {QUESTION}\n")
     print(f"1/3 Engines A and B, two processes, get one logbook of {PROMPT_TOKENS:,} tokens at the same instant.")
     first, second = engines = [Engine(cleanup, name, model, pool) for name in "AB"]
     for engine in engines:
@@ -213,13 +215,14 @@ def main():
         signal.signal(number, signal.default_int_handler)
     pool = f"demo-{secrets.token_hex(4)}"
     try:
+        print(f"Model: {arguments.model}")
+        model = fetch_model(arguments.model)
         with ExitStack() as cleanup:
-            demonstrate(cleanup, arguments.model, pool)
+            cleanup.callback(print, "\nRemoved the demo's pool.")
+            cleanup.callback(Pool(pool).destroy)
+            demonstrate(cleanup, model, pool)
     except KeyboardInterrupt:
         sys.exit("\nInterrupted.")
-    finally:
-        Pool(pool).destroy()
-        print("\nRemoved the demo's pool.")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@
 # PREFILL_PORT, DECODE_PORT, ROUTER_PORT and ROUTER_METRICS_PORT set the ports.
 set -euo pipefail
 
-model=${1:-HuggingFaceTB/SmolLM2-135M-Instruct}
+model=${1:-$(python3 "$(dirname "$0")/fetch_model.py")}
 extra_arguments=("${@:2}")
 prefill_port=${PREFILL_PORT:-8001}
 decode_port=${DECODE_PORT:-8002}

@@ -6,7 +6,7 @@
 # It needs vllm, python3 and curl on the PATH, and mooncake-conn installed beside vLLM. PORT_A and PORT_B set the ports.
 set -euo pipefail
 
-model=${1:-HuggingFaceTB/SmolLM2-135M-Instruct}
+model=${1:-$(python3 "$(dirname "$0")/fetch_model.py")}
 extra_arguments=("${@:2}")
 ports=("${PORT_A:-8001}" "${PORT_B:-8002}")
 pool=replicas-$$

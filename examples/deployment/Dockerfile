@@ -1,5 +1,5 @@
 # From the repository's root: docker build -f examples/deployment/Dockerfile -t vllm-mooncake-conn .
-ARG VLLM_IMAGE=vllm/vllm-openai:v0.35.0
+ARG VLLM_IMAGE=vllm/vllm-openai:v0.36.0
 FROM ${VLLM_IMAGE}
 COPY pyproject.toml setup.cfg setup.py README.md LICENSE /tmp/source/
 COPY mooncake_conn /tmp/source/mooncake_conn

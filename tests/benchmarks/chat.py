@@ -9,10 +9,10 @@ from contextlib import ExitStack, closing
 
 import numpy as np
 
-from tests.benchmarks.engine import MODEL, random_tokens
+from tests.benchmarks.engine import random_tokens
 from tests.benchmarks.figures import Report, in_turns, ratios, scratch_pool
+from tests.benchmarks.real_model import Server, download_model
 from tests.engine.answers import assert_same_answer
-from tests.engine.rig import Server
 
 NUM_REPLICAS, NUM_CLIENTS = 3, 2
 NUM_CHATS, NUM_TURNS = 8, 6
@@ -61,7 +61,7 @@ def main():
 
         def fleet(pools, mebibytes):
             settings = [{"pool": pool, "capacity": f"{mebibytes}MiB"} for pool in pools]
-            return Fleet([stack.enter_context(closing(Server(MODEL, each, **OPTIONS))) for each in settings])
+            return Fleet([stack.enter_context(closing(Server(download_model(), each, **OPTIONS))) for each in settings])
 
         ours, theirs = fleet([shared] * NUM_REPLICAS, TOTAL_MIB), fleet(private, TOTAL_MIB // NUM_REPLICAS)
         samples = in_turns({"shared": ours.serve_chats, "private": theirs.serve_chats}, REPEATS)

@@ -8,10 +8,9 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from tests.benchmarks.figures import Report, in_turns, ratios, scratch_pool, seconds
+from tests.benchmarks.real_model import Engine, download_model
 from tests.engine.answers import assert_same_answer
-from tests.engine.rig import Engine
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OPTIONS = {"kv_cache_memory_bytes": 256 << 20}
 
 
@@ -84,7 +83,7 @@ def main():
     with scratch_pool() as pool, scratch_pool() as small_pool, ExitStack() as engines:
 
         def start(connector):
-            return engines.enter_context(closing(Engine(MODEL, connector, **OPTIONS)))
+            return engines.enter_context(closing(Engine(download_model(), connector, **OPTIONS)))
 
         plain, writer, reader = start(None), start({"pool": pool, "capacity": "1GiB"}), start({"pool": pool})
         first_token(report, plain, writer, reader)

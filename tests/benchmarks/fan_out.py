@@ -18,8 +18,8 @@ from tests.benchmarks.connectors import ANSWER_TOKENS, VARIABLES, LmCache, Offlo
 from tests.benchmarks.figures import Report, ratios
 from tests.benchmarks.loopback import loopback_only
 from tests.benchmarks.peers import SETTLE_SECONDS, download_model
+from tests.benchmarks.real_model import Engine
 from tests.engine.answers import assert_same_answer, random_prompt
-from tests.engine.rig import Engine
 from tests.tiers.network import why_no_network
 
 NUM_REPLICAS = 3

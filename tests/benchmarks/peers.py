@@ -17,22 +17,15 @@ from contextlib import ExitStack
 from tests.benchmarks.connectors import ANSWER_TOKENS, VARIABLES, LmCache, Mooncake, Offloading, Ours
 from tests.benchmarks.figures import Report, in_turns, ratios
 from tests.benchmarks.loopback import loopback_only
+from tests.benchmarks.real_model import Engine, download_model
 from tests.engine.answers import random_prompt
-from tests.engine.process import EngineError, Process
-from tests.engine.rig import Engine
+from tests.engine.process import CPU_BUILD, EngineError, Process
 from tests.tiers.network import why_no_network
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PEERS = {"mooncake": Mooncake, "lmcache": LmCache, "fs": Offloading}
 ON_BOUNDARY, OFF_BOUNDARY = "on a boundary", "off a boundary"
 # vLLM's processes spin for a second after their last message, and would take a core from the next side.
 SETTLE_SECONDS = 1.2
-
-
-def download_model():
-    from huggingface_hub import snapshot_download
-
-    return snapshot_download(MODEL, allow_patterns=["*.json", "merges.txt", "model.safetensors"])
 
 
 class Comparison:
@@ -116,7 +109,7 @@ def compare(name, get_model, options, engine_options, cases, target):
     os.environ.update(VARIABLES, HF_HUB_OFFLINE="1")
     with ExitStack() as cleanup:
         network = None if no_namespace else cleanup.enter_context(loopback_only())
-        with Process() as process:
+        with Process(release=CPU_BUILD) as process:
             assert process.run(socket.if_nameindex) == socket.if_nameindex(), "Run this in a process of its own"
         comparison = Comparison(get_model(), options, engine_options, cases)
         cleanup.enter_context(comparison.add(Ours, network))

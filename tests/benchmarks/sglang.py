@@ -10,12 +10,11 @@ import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
-from tests.benchmarks.engine import MODEL, random_tokens
+from tests.benchmarks.engine import random_tokens
 from tests.benchmarks.figures import Report, in_turns, ratios, scratch_pool
 from tests.benchmarks.loopback import loopback_only
 from tests.benchmarks.mooncake_store import VARIABLES as MOONCAKE_VARIABLES
+from tests.benchmarks.real_model import download_model
 from tests.engine.answers import assert_same_answer
 from tests.sglang import server
 from tests.sglang.server import Server, with_settings
@@ -100,7 +99,7 @@ def main():
     if server.why_missing():
         report.skip("SGLang", server.why_missing())
         return
-    model = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    model = download_model()
     with ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         files = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="bench-sglang-", dir="/dev/shm"))

@@ -5,10 +5,10 @@ import tempfile
 from pathlib import Path
 
 from tests.benchmarks.figures import Report, in_turns, ratios, scratch_pool, seconds
+from tests.benchmarks.real_model import Engine
 from tests.engine import updates
 from tests.engine.answers import assert_same_answer, random_prompt
 from tests.engine.models import make_model
-from tests.engine.rig import Engine
 
 SIZE = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 4, "num_attention_heads": 32}
 REPEATS = 7

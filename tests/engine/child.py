@@ -18,10 +18,12 @@ PRELOADED = (
     "vllm.entrypoints.cli.serve",
     "vllm.v1.engine.core",
     "vllm.v1.worker.cpu_worker",
+    "vllm.v1.core.sched.async_scheduler",
     "vllm.v1.attention.backends.cpu_attn",
     "vllm.distributed.elastic_ep.elastic_execute",
     "vllm.model_executor.layers.quantization.online.base",
     "vllm.model_executor.models.llama",
+    "vllm.model_executor.models.transformers.causal",
     "transformers.models.llama.modeling_llama",
 )
 

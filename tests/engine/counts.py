@@ -25,6 +25,14 @@ def parse_counts(exposition):
     return counts
 
 
+def parse_metric(exposition, name):
+    """The sum of any metric's samples."""
+    from prometheus_client.parser import text_string_to_metric_families
+
+    families = text_string_to_metric_families(exposition)
+    return sum(sample.value for family in families for sample in family.samples if sample.name == name)
+
+
 def parse_messages(log, level=None):
     """The text of our log lines, of one level (`INFO`, `WARNING`, `ERROR`) or of all."""
     return re.findall(rf"^.*?\b{level or '[A-Z]+'} \d\d-\d\d .*?\] mooncake-conn: (.*)$", log, re.MULTILINE)

@@ -5,6 +5,7 @@ import functools
 import pytest
 
 from tests.engine.models import make_lora, make_model
+from tests.engine.process import CPU_BUILD, NEWEST
 from tests.engine.rig import Engine, Server
 
 
@@ -13,11 +14,16 @@ def pytest_itemcollected(item):
         item.add_marker("engine")
 
 
-def _starter(kind):
+@pytest.fixture
+def release(request):
+    return CPU_BUILD if request.node.get_closest_marker("cpu_build") else NEWEST
+
+
+def _starter(kind, release):
     started = []
 
     def start(*args, **kwargs):
-        started.append(kind(*args, **kwargs))
+        started.append(kind(*args, **{"release": release, **kwargs}))
         return started[-1]
 
     yield start
@@ -27,15 +33,15 @@ def _starter(kind):
 
 
 @pytest.fixture
-def start_engine(pool_name, pool_dir):
+def start_engine(pool_name, pool_dir, release):
     """`Engine`, closed after the test. It depends on the pool's fixtures so that they are cleaned up after it."""
-    yield from _starter(Engine)
+    yield from _starter(Engine, release)
 
 
 @pytest.fixture
-def start_server(pool_name, pool_dir):
+def start_server(pool_name, pool_dir, release):
     """`Server`, closed after the test."""
-    yield from _starter(Server)
+    yield from _starter(Server, release)
 
 
 @pytest.fixture(scope="session")

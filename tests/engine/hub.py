@@ -34,6 +34,8 @@ class _Handler(BaseHTTPRequestHandler):
         files = self.server.files
         if path.startswith(f"/{NAME}/resolve/"):
             return files.get(path.rpartition("/")[2])
+        if not self.server.lists_files:
+            return None
         if path.startswith(f"/api/models/{NAME}/tree/"):
             reply = [{"type": "file", "path": name, "size": len(data), "oid": COMMIT} for name, data in files.items()]
         elif path.startswith(f"/api/models/{NAME}"):
@@ -44,9 +46,10 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def serve_hub(model_folder, cache_folder):
-    """Serves the folder as NAME, and yields the variables for a new interpreter that is to use it."""
+def serve_hub(model_folder, cache_folder, lists_files=True):
+    """Serves the folder as NAME, and yields the variables for a new interpreter. Some mirrors list no files."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+        server.lists_files = lists_files
         server.files = {file.name: file.read_bytes() for file in model_folder.iterdir()}
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:

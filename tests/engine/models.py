@@ -7,7 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from tests.engine.answers import VOCABULARY_SIZE
-from tests.engine.process import Process
+from tests.engine.process import CPU_BUILD, NEWEST, NEWEST_FOLDERS, Process
 
 HIDDEN_SIZE = 128
 SLIDING_WINDOW = 64
@@ -58,7 +58,7 @@ _DEEPSEEK_V2 = {
     "qk_rope_head_dim": 64,
 }
 _BERT = {"intermediate_size": 128, "num_attention_heads": 4, "max_position_embeddings": 512}
-_RECURRENT_OPTIONS = {"enable_prefix_caching": True, "mamba_cache_mode": "align"}
+_RECURRENT_OPTIONS = {"enable_prefix_caching": True}
 
 # model_type: (its transformers config, its LLM arguments)
 ARCHITECTURES = {
@@ -93,7 +93,7 @@ class Lora:
 def make_model(folder, architecture="llama", seed=0, auto_class="AutoModelForCausalLM", **config):
     """Writes a checkpoint with a byte-level tokenizer. The same arguments give the same bytes."""
     base_config, options = ARCHITECTURES[architecture]
-    with Process() as process:
+    with Process(release=_writer_release()) as process:
         process.run(_write_model, Path(folder), architecture, seed, auto_class, {**_COMMON, **base_config, **config})
     # An engine clears all of its KV cache when it starts.
     return Model(Path(folder), {"kv_cache_memory_bytes": 16 << 20, **options})
@@ -101,7 +101,7 @@ def make_model(folder, architecture="llama", seed=0, auto_class="AutoModelForCau
 
 def make_lora(folder, seed=0):
     """Writes an adapter that changes the tiny Llama's keys and values. Its engine needs LORA_OPTIONS."""
-    with Process() as process:
+    with Process(release=_writer_release()) as process:
         process.run(_write_lora, Path(folder), seed)
     return Lora(Path(folder))
 
@@ -109,21 +109,21 @@ def make_lora(folder, seed=0):
 def make_eagle(folder, seed=0):
     """Writes an EAGLE drafter for the tiny Llama, and returns the `speculative_config` that uses it."""
     make_model(folder, seed=seed, num_hidden_layers=1)
-    with Process() as process:
+    with Process(release=_writer_release()) as process:
         process.run(_turn_into_eagle, Path(folder))
     return {"method": "eagle", "model": str(folder), "num_speculative_tokens": 2}
 
 
 def make_idefics(folder):
     """Writes a model that turns `<image>` in a prompt's text into IMAGE_TOKENS tokens and three marks."""
-    with Process() as process:
+    with Process(release=_writer_release()) as process:
         process.run(_write_idefics, Path(folder))
     return Model(Path(folder), {"block_size": 32, "limit_mm_per_prompt": {"image": 1}})
 
 
 def make_qwen2_vl(folder):
     """Writes a model that takes images or their embeddings. Its engine needs `prepare=spare_qwen2_vl_torchvision`."""
-    with Process() as process:
+    with Process(release=_writer_release()) as process:
         process.run(spare_qwen2_vl_torchvision)
         process.run(_write_qwen2_vl, Path(folder))
     return Model(Path(folder), {"block_size": 32, "limit_mm_per_prompt": {"image": 1, "video": 0}})
@@ -136,8 +136,14 @@ def spare_qwen2_vl_torchvision():
 
     sys.modules["transformers.models.qwen2_vl.image_processing_qwen2_vl"] = image_processing_pil_qwen2_vl
     Qwen2VLProcessor.get_attributes = classmethod(lambda _: ["image_processor", "tokenizer"])
-    # vLLM asks which settings the video processor takes, even if it allows no video.
-    Qwen2VLProcessor.video_processor = SimpleNamespace(valid_kwargs=VideosKwargs)
+    # vLLM asks for the video processor's settings, even if it allows no video.
+    size = {"shortest_edge": 28 * 28, "longest_edge": IMAGE_TOKENS * 28 * 28}
+    Qwen2VLProcessor.video_processor = SimpleNamespace(valid_kwargs=VideosKwargs, do_resize=True, size=size)
+
+
+def _writer_release():
+    """Any release can write a checkpoint, so use the one whose process the tests have started anyway."""
+    return NEWEST if all(map(Path.exists, NEWEST_FOLDERS)) else CPU_BUILD
 
 
 def _write_qwen2_vl(folder):

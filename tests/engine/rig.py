@@ -1,5 +1,6 @@
 """Real vLLM for tests and benchmarks: an offline `Engine` and an HTTP `Server`, each in its own process group."""
 
+import itertools
 import json
 import socket
 import sys
@@ -11,7 +12,7 @@ from numbers import Integral
 from tests.engine.answers import ROUNDING, Answer
 from tests.engine.counts import parse_counts
 from tests.engine.models import Model
-from tests.engine.process import TIMEOUT_SECONDS, EngineError, Process
+from tests.engine.process import NEWEST, TIMEOUT_SECONDS, EngineError, Process
 
 DEFAULT_OPTIONS = {
     "dtype": "float32",
@@ -41,6 +42,12 @@ def _tolerance(options):
     return ROUNDING.get(options["dtype"], ROUNDING["bfloat16"])
 
 
+def _act_as_on_a_gpu():
+    from tests.engine import as_on_a_gpu
+
+    as_on_a_gpu.install()
+
+
 def _start_llm(options):
     from vllm import LLM
 
@@ -57,6 +64,31 @@ def _exposition():
     import prometheus_client
 
     return prometheus_client.generate_latest().decode()
+
+
+def _finish_jobs():
+    """Saves end after their request, in steps that also bring their counts to the front end."""
+    engine = _llm.llm_engine
+    client = engine.engine_core
+    if engine.has_unfinished_requests():
+        return
+    if core := getattr(client, "engine_core", None):
+        while core.scheduler.has_requests() or core.batch_queue:
+            engine.step()
+        return
+    while client.call_utility("has_work"):
+        time.sleep(0.002)
+    while not client.outputs_queue.empty():
+        engine.step()
+
+
+async def tell_if_busy(request, call_next):
+    """A middleware for `vllm serve`. The core's reply follows the outputs of all its earlier steps."""
+    from fastapi.responses import JSONResponse
+
+    if request.url.path != "/is_busy":
+        return await call_next(request)
+    return JSONResponse(await request.app.state.engine_client.engine_core.call_utility_async("has_work"))
 
 
 def _as_prompt(prompt):
@@ -99,6 +131,7 @@ class Engine(Process):
 
     `connector` holds our connector's settings, and None means no connector. `multiprocess` gives the engine core and
     the worker their own processes, which is vLLM's default. `prepare` runs in the process before vLLM starts.
+    On the newest release it runs `as_on_a_gpu`. An answer comes once the saves that it started have ended.
     """
 
     def __init__(
@@ -111,12 +144,15 @@ class Engine(Process):
         multiprocess=False,
         fresh=False,
         prepare=None,
+        release=NEWEST,
         **options,
     ):
         mode = {"VLLM_ENABLE_V1_MULTIPROCESSING": int(multiprocess), "VLLM_ALLOW_INSECURE_SERIALIZATION": 1}
-        super().__init__({**mode, **(env or {})}, fresh)
+        super().__init__({**mode, **(env or {})}, fresh, release)
         self.options = _options(model, connector, kv_role, options)
         try:
+            if release == NEWEST:
+                self.run(_act_as_on_a_gpu)
             if prepare:
                 self.run(prepare)
             self.block_size = self.run(_start_llm, self.options)
@@ -128,9 +164,12 @@ class Engine(Process):
         """The greedy answer to token ids, text, an array of prompt embeddings, or one of vLLM's prompt dicts."""
         return self.generate_batch([prompt], **request)[0]
 
-    def generate_batch(self, prompts, *, max_tokens=8, cache_salt=None, lora=None, **sampling):
+    def generate_batch(self, prompts, *, max_tokens=8, cache_salt=None, lora=None, waits_for_saves=True, **sampling):
         sampling["max_tokens"] = max_tokens
-        return self.run(_generate, prompts, cache_salt, lora, sampling, _tolerance(self.options))
+        answers = self.run(_generate, prompts, cache_salt, lora, sampling, _tolerance(self.options))
+        if waits_for_saves:
+            self.run(_finish_jobs)
+        return answers
 
     def call(self, function, *args, **kwargs):
         """Returns `function(llm, *args, **kwargs)` as run in the engine's process."""
@@ -138,6 +177,7 @@ class Engine(Process):
 
     def counts(self):
         """The connector's metrics so far, as `parse_counts` gives them. Subtract two to see what was added."""
+        self.run(_finish_jobs)
         return parse_counts(self.run(_exposition))
 
     def reset_prefix_cache(self):
@@ -182,13 +222,28 @@ class StatusError(EngineError):
 class Server(Process):
     """`vllm serve` on a loopback port, with the arguments of `Engine`."""
 
-    def __init__(self, model, connector=None, *, kv_role="kv_both", env=None, fresh=False, prepare=None, **options):
-        super().__init__(env, fresh)
+    def __init__(
+        self,
+        model,
+        connector=None,
+        *,
+        kv_role="kv_both",
+        env=None,
+        fresh=False,
+        prepare=None,
+        release=NEWEST,
+        **options,
+    ):
+        super().__init__(env, fresh, release)
         address = {"host": "127.0.0.1", "port": free_port(), "enable_prompt_tokens_details": True}
         self.options = _options(model, connector, kv_role, {**address, **options})
         self.url = f"http://127.0.0.1:{self.options['port']}"
         flags = command_line({**self.options, "model": None})
+        self._saves_late = release == NEWEST
         try:
+            if release == NEWEST:
+                self.run(_act_as_on_a_gpu)
+                flags += ["--middleware", f"{__name__}.{tell_if_busy.__name__}"]
             if prepare:
                 self.run(prepare)
             self._send(_serve, [self.options["model"], *flags])
@@ -202,7 +257,12 @@ class Server(Process):
             return response.read().decode()
 
     def counts(self):
+        self.wait_until_idle()
         return parse_counts(self.get("/metrics"))
+
+    def wait_until_idle(self):
+        while self._saves_late and json.loads(self.get("/is_busy")):
+            time.sleep(0.002)
 
     def post(self, path, body=None):
         with self._open(path, body or {}) as response:
@@ -212,20 +272,28 @@ class Server(Process):
         """Empties vLLM's own cache. The server needs VLLM_SERVER_DEV_MODE=1."""
         self.post("/reset_prefix_cache")
 
-    def generate(self, prompt, *, max_tokens=8, headers=None, **request):
+    def generate(self, prompt, **request):
         """The greedy answer to token ids or text. Other keywords, such as `cache_salt`, go in the request's body."""
+        answer = self.stream(prompt, **request)
+        self.wait_until_idle()
+        return answer
+
+    def stream(self, prompt, *, max_tokens=8, headers=None, hangs_up_after=None, **request):
+        """As `generate`, beside other clients. It can hang up after so many of the server's events."""
         body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "logprobs": 0, "ignore_eos": True}
         body |= {"return_token_ids": True, "stream": True, "stream_options": {"include_usage": True}, **request}
-        tokens, logprobs, first_token_seconds, start = [], [], None, time.perf_counter()
+        tokens, logprobs, usage, first_token_seconds, start = [], [], {}, None, time.perf_counter()
         with self._open("/v1/completions", body, headers) as response:
-            for event in (json.loads(line[5:]) for line in response if line.startswith(b"data: {")):
+            events = (json.loads(line[5:]) for line in response if line.startswith(b"data: {"))
+            for event in itertools.islice(events, hangs_up_after):
                 if "error" in event:
                     raise EngineError(event["error"], self.log)
                 first_token_seconds = first_token_seconds or time.perf_counter() - start
+                usage = event.get("usage") or usage
                 for choice in event["choices"]:
                     tokens += choice["token_ids"]
                     logprobs += choice["logprobs"]["token_logprobs"]
-        cached = (event["usage"].get("prompt_tokens_details") or {}).get("cached_tokens", 0)
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
         return Answer(tokens, logprobs, cached, first_token_seconds, _tolerance(self.options))
 
     def _open(self, path, body=None, headers=None):

@@ -39,7 +39,9 @@ def test_doctor_explains_engines_that_differ_in_seed_algorithm_and_dtype(start_e
             assert finding["check"] == "sharing" and finding["sides"][1].startswith("base ")
             found[finding["sides"][0].split()[0]] = finding["differences"]
     assert sorted(found) == ["algorithm", "dtype", "seed"]
-    (seed,), (algorithm,), (dtype,) = found["seed"], found["algorithm"], found["dtype"]
+    (seed,), (algorithm,) = found["seed"], found["algorithm"]
+    # With AMX, vLLM also chooses another attention kernel for bfloat16.
+    (dtype,) = (each for each in found["dtype"] if not each["fact"].startswith("attention"))
     assert (seed["fact"], seed["a"].split()[0], seed["b"]) == (SEED_FACT, "digest", "default")
     assert (algorithm["fact"], algorithm["a"], algorithm["b"]) == (ALGORITHM_FACT, "sha256_cbor", "sha256")
     assert (dtype["fact"], dtype["a"], dtype["b"]) == ("dtype", "bfloat16", "float32")

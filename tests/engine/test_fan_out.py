@@ -21,7 +21,7 @@ def be_patient():
     """The tests' machine is loaded, so a leader must never be left for being slow."""
     from mooncake_conn.client import prefix_claim
 
-    prefix_claim.GRACE_SECONDS = 600
+    prefix_claim.GRACE_SECONDS = prefix_claim.MAX_SECONDS_WITHOUT_BLOCKS = 600
 
 
 def add(llm, prompt, num_steps):

@@ -37,13 +37,11 @@ def test_ngram_speculation_stores_no_rejected_draft(start_engine, llama, referen
     assert_served(drafting, next_turn, next_cold, 10 * B)
 
 
-def test_eagle_shares_all_but_its_last_block_and_only_with_the_same_drafter(
-    start_engine, llama, reference, pool_name, tmp_path
-):
+def test_eagle_shares_only_with_the_same_drafter(start_engine, llama, reference, pool_name, tmp_path):
     drafter, other = make_eagle(tmp_path / "a"), make_eagle(tmp_path / "b", seed=1)
     prompt = [*PROMPT, 1, 2, 3]
     cold = reference.generate(prompt)
-    for speculation, hit in ((drafter, 0), (drafter, 3 * B), (other, 0)):
+    for speculation, hit in ((drafter, 0), (drafter, 4 * B), (other, 0)):
         engine = start_engine(llama, {"pool": pool_name}, speculative_config=speculation)
         assert_served(engine, prompt, cold, hit)
         assert engine.call(_metric, "vllm:spec_decode_num_draft_tokens") > 0
@@ -90,6 +88,7 @@ def test_another_image_processor_misses_and_another_path_is_told_of(start_engine
     assert "media processor" in edited.messages("WARNING")[0]
 
 
+@pytest.mark.cpu_build
 @pytest.mark.skipif("avx512f" not in Path("/proc/cpuinfo").read_text(), reason="fp8 KV needs AVX-512")
 def test_fp8_kv_shares_only_with_fp8(start_engine, llama, pool_name):
     def start(kv_cache_dtype):

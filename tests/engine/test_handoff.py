@@ -43,7 +43,9 @@ def complete(url, model, prompt):
         f"{url}/v1/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
     )
     with OPENER.open(request, timeout=300) as response:
-        return json.load(response)["choices"][0]["logprobs"]["token_logprobs"]
+        reply = json.load(response)
+    cached_tokens = (reply["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0)
+    return reply["choices"][0]["logprobs"]["token_logprobs"], cached_tokens
 
 
 def test_the_decoder_gets_every_full_block_beside_other_traffic(
@@ -58,13 +60,16 @@ def test_the_decoder_gets_every_full_block_beside_other_traffic(
     prompts = [random_prompt(length, seed=length) for length in (40, 333, 1003, 1024, 700, 900)]
     with started("vllm-router", *flags.split(), env=router_variables), ThreadPoolExecutor() as threads:
         wait_until(lambda: is_healthy(url), "the router")
-        traffic = [threads.submit(producer.generate, random_prompt(800, seed), max_tokens=1) for seed in range(1, 13)]
+        traffic = [threads.submit(producer.stream, random_prompt(800, seed), max_tokens=1) for seed in range(1, 13)]
         for prompt in prompts:
             cold = reference.generate(prompt)
-            assert complete(url, str(llama.path), prompt) == pytest.approx(cold.logprobs, abs=cold.tolerance)
+            # Gateways bill by the cached tokens, and these prompts are new.
+            assert complete(url, str(llama.path), prompt) == (pytest.approx(cold.logprobs, abs=cold.tolerance), 0)
         for request in traffic:
             request.result()
-    counts = decoder.counts()
+        counts = decoder.counts()
+        again = random_prompt(100, seed=100)
+        assert [complete(url, str(llama.path), again)[1] for _ in range(2)] == [0, 96]
     assert (counts["handoffs"], counts["handoff_recomputed_tokens"]) == (len(prompts), 0)
     assert counts["hit_tokens"] == sum(min(len(prompt) // 32 * 32, len(prompt) - 1) for prompt in prompts)
 

@@ -72,7 +72,7 @@ def test_hybrids_share_and_survive_a_lost_block(request, start_engine, pool_dir,
 
 
 def test_a_recurrent_model_without_prefix_caching_is_told_the_fix(start_engine, mamba, pool_dir):
-    engine = start_engine(mamba, {"directory": pool_dir}, enable_prefix_caching=False, mamba_cache_mode="none")
+    engine = start_engine(mamba, {"directory": pool_dir}, enable_prefix_caching=False)
     prompt = random_prompt(70)
     assert_served(engine, prompt, engine.generate(prompt), 0)
     (warning,) = engine.messages()

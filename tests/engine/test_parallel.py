@@ -58,7 +58,20 @@ def test_sliding_windows_cross_tensor_parallel_sizes(start_engine, gemma, pool_n
         assert_served(reader, prompt, writer.generate(prompt), 128)
 
 
-def copy_as_on_a_gpu():
+def test_pipelines_share_and_recompute_what_one_stage_has_lost(start_engine, llama, reference, pool_dir):
+    writer, reader = (start_engine(llama, {"directory": pool_dir}, pipeline_parallel_size=2) for _ in range(2))
+    cold = reference.generate(BY_TWO)
+    assert_served(writer, BY_TWO, cold, 0)
+    assert_served(reader, BY_TWO, cold, WHOLE)
+    parts = block_files(pool_dir)
+    assert len(parts) == 8
+    for file in parts[:4]:
+        damage(file)
+    reader.reset_prefix_cache()
+    assert_served(reader, BY_TWO, cold, 0, failed_loads=1)
+
+
+def gate_the_copies():
     from mooncake_conn_plugins.common import staging
     from tests.plugins.streams import Gate, GatedCopier
 
@@ -76,9 +89,9 @@ def let_copies_run(worker, may_run):
 
 
 def test_a_reset_ends_the_background_saves_of_every_rank(start_engine, llama, pool_dir):
-    engine = start_engine(llama, {"directory": pool_dir}, prepare=copy_as_on_a_gpu, **TWO_RANKS)
+    engine = start_engine(llama, {"directory": pool_dir}, prepare=gate_the_copies, **TWO_RANKS)
     engine.call(lambda llm: llm.collective_rpc(let_copies_run, args=(False,)))
-    cold = engine.generate(BY_TWO)
+    cold = engine.generate(BY_TWO, waits_for_saves=False)
     engine.reset_prefix_cache()
     engine.call(lambda llm: llm.collective_rpc(let_copies_run, args=(True,)))
     assert_served(engine, BY_TWO, cold, 0)

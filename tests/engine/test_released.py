@@ -15,6 +15,7 @@ from tests.engine.answers import Answer
 from tests.engine.counts import assert_served
 from tests.engine.rig import free_port
 
+pytestmark = pytest.mark.cpu_build  # An identity has vLLM's version in it.
 on_x86 = pytest.mark.skipif(
     platform.machine() != "x86_64" or mmap.PAGESIZE != 4096, reason="the sample is from x86, with pages of 4 KiB"
 )

@@ -77,7 +77,7 @@ def encode(llm, seed, task):
     return Reply(tuple(vectors.shape), vectors.flatten().tolist())
 
 
-def chat(server, seed, make_part=None):
+def chat(server, seed, make_part=None, **fields):
     """Sends PROMPT_TOKENS tokens, counting an image if there is one, and the marks around that image."""
     num_letters = PROMPT_TOKENS - len("user: \nassistant: ")
     parts = []
@@ -87,7 +87,7 @@ def chat(server, seed, make_part=None):
     parts.append({"type": "text", "text": chr(ord("a") + seed) * num_letters})
     body = {"messages": [{"role": "user", "content": parts}], "max_tokens": 8, "temperature": 0, "ignore_eos": True}
     try:
-        response = server.post("/v1/chat/completions", {**body, "logprobs": True, "return_token_ids": True})
+        response = server.post("/v1/chat/completions", {**body, "logprobs": True, "return_token_ids": True, **fields})
     except StatusError as error:
         return Reply(error.status, refusal=json.loads(error.body)["error"]["message"])
     (choice,) = response["choices"]
@@ -199,6 +199,8 @@ MULTIMODAL = Service(
         "a grid alone": Request(chat, arguments={"make_part": grid_alone}, is_refused=True),
         "embeddings": Request(chat, arguments={"make_part": embeddings}, is_refused=True),
         "text": Request(chat, HIT),
+        # vLLM takes these in place of the rendered chat only beside a connector that needs them.
+        "token ids": Request(chat, HIT, {"kv_transfer_params": {"prompt_token_ids": [7, 8, 9]}}),
         "image": Request(chat, HIT, {"make_part": picture}),
     },
     over_http=True,

@@ -8,7 +8,8 @@ from mooncake_conn import block_hashes
 from tests.cli.program import Program
 from tests.engine.answers import assert_same_answer, random_prompt
 from tests.engine.counts import assert_served
-from tests.engine.segments import stored_hashes
+from tests.engine.process import CPU_BUILD, NEWEST
+from tests.engine.segments import block_files, damage, stored_hashes
 
 B = 32
 PROMPT = random_prompt(4 * B)
@@ -26,6 +27,46 @@ def test_blocks_outlive_a_killed_engine(start_engine, llama, pool_name, as_a_use
     assert_served(second, PROMPT, cold, len(PROMPT) - 1)
     (greeting,) = second.messages()
     assert "0 other engines and 4 blocks" in greeting
+
+
+def _describe_runner(llm):
+    import threading
+
+    runner = llm.llm_engine.model_executor.driver_worker.model_runner
+    is_gpu_runner = any(each.__module__ == "vllm.v1.worker.gpu.model_runner" for each in type(runner).__mro__)
+    is_staged = any(thread.name.startswith("mooncake-conn-save") for thread in threading.enumerate())
+    return is_gpu_runner, llm.llm_engine.vllm_config.scheduler_config.async_scheduling, is_staged
+
+
+@pytest.mark.parametrize("release", [NEWEST, CPU_BUILD])
+def test_two_engines_share_and_only_the_newest_runs_as_on_a_gpu(start_engine, llama, reference, pool_name, release):
+    first, second = (start_engine(llama, {"pool": pool_name}) for _ in range(2))
+    cold = reference.generate(PROMPT)
+    assert_served(first, PROMPT, cold, 0)
+    assert_served(second, PROMPT, cold, len(PROMPT) - 1)
+    assert not second.messages("WARNING")
+    assert second.run(lambda: __import__("vllm").__version__).startswith(f"{release}.")
+    assert second.call(_describe_runner) == (release == NEWEST,) * 3
+
+
+def _count_kv_left_by_a_shutdown(llm):
+    import gc
+
+    from torch.multiprocessing.reductions import StorageWeakRef
+
+    runner = llm.llm_engine.model_executor.driver_worker.model_runner
+    storages = [StorageWeakRef(tensor.untyped_storage()) for tensor in runner.kv_caches]
+    del runner
+    llm.llm_engine.engine_core.shutdown()
+    gc.collect()
+    return len(storages), sum(not storage.expired() for storage in storages)
+
+
+def test_a_shutdown_frees_the_kv_cache(start_engine, llama, pool_name):
+    for settings in (None, {"pool": pool_name}):
+        engine = start_engine(llama, settings)
+        engine.generate(PROMPT)
+        assert engine.call(_count_kv_left_by_a_shutdown) == (2, 0)
 
 
 def test_the_comparison_of_answers_notices_wrong_kv(start_engine, llama, reference, tiny_model, pool_name):
@@ -164,14 +205,19 @@ def test_salts_never_cross(start_engine, llama, reference, pool_dir):
     assert stored_hashes(pool_dir) == expected
 
 
-def test_prompt_embeddings_share_only_as_far_as_they_agree(start_engine, llama, pool_name):
+def test_prompt_embeddings_share_only_as_far_as_they_agree(start_engine, llama, pool_dir):
     import numpy as np
 
     plain = start_engine(llama, enable_prompt_embeds=True, enable_prefix_caching=False)
-    first, second = (start_engine(llama, {"pool": pool_name}, enable_prompt_embeds=True) for _ in range(2))
+    first, second = (start_engine(llama, {"directory": pool_dir}, enable_prompt_embeds=True) for _ in range(2))
     one, other = np.random.default_rng(0).normal(0, 0.1, (2, 4 * B, 128)).astype("float32")
     mixed = np.concatenate([one[: 2 * B + 1], other[2 * B + 1 :]])
     assert_served(first, one, plain.generate(one), 0)
     assert_served(second, other, plain.generate(other), 0)
     assert_served(second, mixed, plain.generate(mixed), 2 * B)
     assert_served(first, other, plain.generate(other), 4 * B - 1)
+    # The worker needs the embeddings after a load that has failed.
+    for file in block_files(pool_dir):
+        damage(file)
+    first.reset_prefix_cache()
+    assert_served(first, other, plain.generate(other), 0, failed_loads=1)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -159,8 +160,8 @@ def test_hits_resume_after_a_server_is_frozen_and_after_it_is_killed(make_route,
     ahead[:] = [(prompt, writer.generate(prompt)) for prompt in itertools.islice(prompts, 2)]
     wait_until(lambda: ask()["hit_tokens"] == HIT, "a hit")
 
-    # On a busy machine a live server can be late too.
-    (warning,) = (each for each in reader.messages("WARNING") if "could send in time" not in each)
+    # On a busy machine a live server can be late too, and Mooncake's master can be back before its memory is.
+    (warning,) = (each for each in reader.messages("WARNING") if not re.search("could send in time|has no room", each))
     assert f"{parse_tier(route.url).label} is skipped" in warning
     assert not writer.messages("ERROR") and not reader.messages("ERROR")
 

@@ -9,6 +9,7 @@ from tests.engine.answers import assert_same_answer, random_prompt
 from tests.engine.counts import assert_served
 from tests.engine.segments import stored_hashes
 
+pytestmark = pytest.mark.cpu_build
 WHOLE = 127
 PROMPTS = [random_prompt(128, seed) for seed in range(8)]
 

@@ -37,6 +37,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.cpu_build
 @pytest.mark.parametrize(
     ("change", "resets", "multiprocess"),
     [
@@ -89,6 +90,7 @@ def test_a_reset_or_a_look_at_unchanged_weights_keeps_sharing(start_engine, llam
         lambda llm: llm.reset_prefix_cache(reset_connector=True),
         lambda llm: llm.apply_model(lambda model: type(model).__name__),
         lambda llm: (llm.sleep(level=0), llm.wake_up()),
+        lambda llm: (llm.sleep(level=1), llm.wake_up()),
     ):
         engine.call(harmless)
         engine.reset_prefix_cache()

@@ -1,4 +1,4 @@
-"""Kills and stops processes at random while they share a pool, then fills a large pool. Exits with 1 on a fault."""
+"""Kills and stops processes that share a pool, fills a large pool, and soaks two servers. Exits with 1 on a fault."""
 
 import argparse
 import signal
@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from . import chaos, scale
+from . import chaos, engines, scale
 
 
 def main():
@@ -15,7 +15,8 @@ def main():
     parser.add_argument("--signals", type=int, default=10_000, help="least kills and stops (default: %(default)s)")
     parser.add_argument("--reads", type=int, default=1_000_000, help="least verified reads (default: %(default)s)")
     parser.add_argument("--blocks", type=int, default=200_000, help="in the large pool, or 0 (default: %(default)s)")
-    parser.add_argument("--minutes", type=int, default=30, help="fail after this long (default: %(default)s)")
+    parser.add_argument("--requests", type=int, default=2000, help="to the servers, or 0 (default: %(default)s)")
+    parser.add_argument("--minutes", type=int, default=60, help="fail after this long (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     if (options.blocks and options.blocks < 1000) or options.minutes < 1:
@@ -28,9 +29,12 @@ def main():
     sys.stdout.reconfigure(line_buffering=True)
     start = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="mooncake-conn-stress-", dir="/dev/shm") as folder:
-        chaos.run(Path(folder), options.signals, options.reads, options.seed)
+        if options.signals or options.reads:
+            chaos.run(Path(folder), options.signals, options.reads, options.seed)
         if options.blocks:
             scale.run(Path(folder), options.blocks)
+        if options.requests:
+            engines.run(Path(folder), options.requests, options.seed)
     print(f"PASSED in {time.monotonic() - start:.0f} s")
 
 
