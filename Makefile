@@ -15,7 +15,7 @@ RELEASES := $(shell $(PYTHON) -c 'import runpy; print(*runpy.run_path("plugins/v
 RECENT_RELEASES = $(addprefix test-vllm-,$(wordlist 1,2,$(RELEASES)))
 MIDDLE_RELEASES = $(addprefix test-vllm-,$(wordlist 3,99,$(RELEASES)))
 # These tests do not touch vLLM, so they run on one release only.
-TORCH_ONLY = tests/plugins/test_staging.py tests/plugins/test_selftest.py
+TORCH_ONLY = $(addprefix tests/plugins/test_,staging.py selftest.py live_digest.py)
 # Runs tests/plugins on another release of vLLM. That selects nothing (pytest's status 5) if ARGS names other tests.
 on_vllm = PYTHONPATH="$(CURDIR)/.deps/vllm-$(1)" $(PYTEST) tests/plugins $(2) $(if $(ARGS),$(ARGS) || [ $$? = 5 ])
 

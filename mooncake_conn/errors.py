@@ -31,7 +31,6 @@ class MissReason(enum.StrEnum):
     CANCELLED = "cancelled"  # A reset, a sleep or a pause needed its blocks.
     ADAPTER = "adapter"  # The LoRA adapter's files are not what the engine has loaded.
     UNPLANNED = "unplanned"  # A block went between the lookup and the plan of the load.
-    UNCHECKED = "unchecked"  # There was no memory to check the weights.
     OFF = "off"  # The engine has stopped sharing.
     ERROR = "error"
 

@@ -23,6 +23,10 @@ class UnknownWeightsError(Exception):
     """Nothing proves which weights were loaded. The message says why."""
 
 
+def num_threads() -> int:
+    return min(MAX_THREADS, len(os.sched_getaffinity(0)))
+
+
 def find_files(source: Path, patterns: Sequence[str], companions: Sequence[str] = ()) -> list[Path]:
     """Return the files of the first pattern that matches any, as a loader does, and their companions."""
     if source.is_file():
@@ -44,24 +48,13 @@ def digest_files(files: Sequence[Path], unchanged_since_ns: int | None = None) -
         spans: list[tuple[Path, int]] = []
         for file, size in zip(files, sizes, strict=True):
             spans += [(file, start) for start in range(0, size, SPAN_BYTES)]
-        with ThreadPoolExecutor(min(MAX_THREADS, len(os.sched_getaffinity(0)))) as threads:
+        with ThreadPoolExecutor(num_threads()) as threads:
             digests = list(threads.map(lambda span: _digest_span(*span), spans))
         if unchanged_since_ns is not None:
             _require_unchanged(files, unchanged_since_ns)
     except OSError as error:
         raise UnknownWeightsError(f"a file cannot be read ({error})") from None
     return xxhash.xxh3_128_hexdigest(repr(sizes).encode() + b"".join(digests))
-
-
-def signature(files: Sequence[Path], unchanged_since_ns: int) -> str:
-    """Return a text that is equal in the processes of one host that have loaded these very files. It reads none."""
-    try:
-        statuses = [file.stat() for file in files]
-        _require_unchanged(files, unchanged_since_ns)
-    except OSError as error:
-        raise UnknownWeightsError(f"a file cannot be read ({error})") from None
-    versions = [(each.st_dev, each.st_ino, each.st_size, each.st_ctime_ns) for each in statuses]
-    return xxhash.xxh3_128_hexdigest(repr(versions).encode())
 
 
 def matching_files(folder: Path, pattern: str) -> list[Path]:

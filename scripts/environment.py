@@ -291,7 +291,7 @@ def name_missing_system_packages():
 def set_up_bench():
     """The benchmarks skip a peer that cannot be installed here, and say why."""
     name_missing_system_packages()
-    set_up_engine()
+    set_up_newest_engine()
     set_up_tiers()
     set_up_tier_servers()
     set_up_sglang()

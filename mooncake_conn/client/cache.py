@@ -82,6 +82,9 @@ class CacheClient:
         self._recent_models.append(namespace[:MODEL_DIGEST_BYTES])
         return self.model_cache
 
+    def name_weights_by_files(self, facts: Mapping[str, Any], live_digest: str) -> dict[str, Any]:
+        return self._registration.name_weights_by_files(facts, live_digest)
+
     def stay_out(self, facts: Mapping[str, Any], engine: EngineInfo, reason: str, *, warns: bool = True) -> None:
         """Stop sharing, or never start, and warn. `reason` completes a sentence that ends in "because"."""
         if warns:

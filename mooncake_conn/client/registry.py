@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import logger, printable
-from ..identity import Fixes, differences, namespace_digest
+from ..identity import MODEL_ID_PREFIX, Fixes, differences, namespace_digest
 from ..pool import kernel
 from ..pool.records import Record, read_records
 from ..pool.slots import Slots
@@ -33,6 +33,7 @@ class EngineInfo:
     hash_block_size: int = 0  # The tokens that one hash covers.
     is_reproducible: bool = True
     media_path: str | None = None  # The model's path, if the host's hashes of media cover it.
+    live_digest: str | None = None  # Of its weights in memory.
     fixes: Fixes = field(default_factory=dict)
     remark: str = ""  # Whole sentences that end the start-up line.
     port: int | None = None  # Where its server listens, if it has one.
@@ -52,6 +53,7 @@ class Registration:
         if engine.hash_block_size:
             description["block_size"] = engine.hash_block_size * layout.alignment
             description["bytes_per_token"] = round(layout.bytes_per_hash / engine.hash_block_size) or None
+        description["live_digest"] = engine.live_digest
         description["block_bytes"] = layout.least_hit_bytes
         description["groups"] = [
             vars(each.group) | {"namespaces": each.namespaces(namespace, each.num_shards)} for each in layout.groups
@@ -73,6 +75,18 @@ class Registration:
     def join_with_problem(self, facts: Mapping[str, Any], engine: EngineInfo, problem: str) -> None:
         self.drift = None
         self._store.join(Record(namespace_digest(facts), dict(facts), self._describe(facts, engine, problem)))
+
+    def name_weights_by_files(self, facts: Mapping[str, Any], live_digest: str) -> dict[str, Any]:
+        """If an engine started on files that gave it these very weights, take its name for them."""
+        names = [facts["weights"]]
+        with self._store.attempt() as slots:
+            for record in read_records(slots) if slots else ():
+                if record.engine.get("live_digest") == live_digest and isinstance(record.facts, Mapping):
+                    name = str(record.facts.get("weights"))
+                    is_twin = namespace_digest({**facts, "weights": name}) == record.namespace
+                    if is_twin and not name.startswith(MODEL_ID_PREFIX):  # Nobody has vouched for that to this engine.
+                        names.append(name)
+        return {**facts, "weights": min(names)}  # A digest of files sorts first.
 
     def _describe(self, facts: Mapping[str, Any], engine: EngineInfo, problem: str | None) -> dict[str, Any]:
         settings = self._store.settings
@@ -98,22 +112,22 @@ class Registration:
     def _greet(
         self, slots: Slots, ours: Record, facts: Mapping[str, Any], engine: EngineInfo, *, looks_elsewhere: bool
     ) -> None:
-        live = [record for record in read_records(slots) if record.is_live]
-        others = [record for record in live if record.engine.get("started") != self._started]
+        records = read_records(slots)
+        others = [record for record in records if record.is_live and record.engine.get("started") != self._started]
         twins = [record for record in others if record.model == ours.model]
         num_engines = sum(map(is_sharing, twins))
         other_pools = list(pools_with_twins(self._store, ours)) if looks_elsewhere and not num_engines else []
         block_size = ours.engine.get("block_size")
-        rows = slots.table.rows
-        num_blocks = int((rows.blocks() & (rows.model == int.from_bytes(ours.model, "little"))).sum())
+        num_blocks = _count_blocks(slots, ours)
         logger.info(
-            "Sharing KV through pool %r (capacity %s, %s hashes) with %s and %s already there.%s%s%s%s",
+            "Sharing KV through pool %r (capacity %s, %s hashes) with %s and %s already there.%s%s%s%s%s",
             self._store.settings.pool,
             format_size(slots.table.capacity),
             printable(engine.hash_algorithm),
             _counted(num_engines, "other engine"),
             _counted(num_blocks, "block"),
             f" The block size is {block_size} tokens." if block_size else "",
+            "" if num_blocks else _mention_other_blocks(slots, ours, facts, records, engine.fixes),
             _mention_pools(other_pools),
             "" if kernel.is_native else f" {kernel.describe()} {kernel.FIX}",
             engine.remark and f" {engine.remark}",
@@ -137,13 +151,7 @@ class Registration:
         clauses = []
         one_for_each_model = {record.model: record for record in records}
         for record in one_for_each_model.values():
-            if not isinstance(record.facts, Mapping):
-                continue
-            found = differences(facts, record.facts, engine.fixes)
-            # Layers differ whenever a setting does, and the setting is what people can change.
-            found = [each for each in found if not each.fact.startswith("layers")] or found
-            named = "; ".join(map(str, found[:MAX_NAMED_DIFFERENCES]))
-            clauses.append(f"With {printable(record.engine_name)}: {named}.")
+            clauses.append(f"With {printable(record.engine_name)}: {_name_differences(facts, record, engine.fixes)}.")
         if clauses:
             logger.warning(
                 "This engine cannot share KV with %s of the same weights or name. %s %s lists it all.",
@@ -151,6 +159,31 @@ class Registration:
                 " ".join(clauses[:MAX_NAMED_NEIGHBOURS]),
                 self._store.settings.command("doctor"),
             )
+
+
+def _count_blocks(slots: Slots, record: Record) -> int:
+    rows = slots.table.rows
+    return int((rows.blocks() & (rows.model == int.from_bytes(record.model, "little"))).sum())
+
+
+def _name_differences(facts: Mapping[str, Any], record: Record, fixes: Fixes) -> str:
+    found = differences(facts, record.facts if isinstance(record.facts, Mapping) else {}, fixes)
+    # Layers differ whenever a setting does, and the setting is what people can change.
+    found = [each for each in found if not each.fact.startswith("layers")] or found
+    return "; ".join(map(str, found[:MAX_NAMED_DIFFERENCES]))
+
+
+def _mention_other_blocks(
+    slots: Slots, ours: Record, facts: Mapping[str, Any], records: Sequence[Record], fixes: Fixes
+) -> str:
+    """After a rollout no neighbour is left to differ from, but its blocks are."""
+    ended = [record for record in records if not record.is_live and has_drifted(ours, record)]
+    counted = [(_count_blocks(slots, record), record) for record in ended]
+    num_blocks, record = max(counted, key=lambda each: each[0], default=(0, ours))
+    if not num_blocks:
+        return ""
+    named = _name_differences(facts, record, fixes)
+    return f" It cannot use {_counted(num_blocks, 'block')} of an earlier engine with its weights or name: {named}."
 
 
 def _mention_pools(pools: Sequence[str]) -> str:

@@ -66,7 +66,6 @@ _WARNINGS = {
         "again, then reset the engine's prefix cache."
     ),
     MissReason.STAGING: "Saves fell behind and requests needed their blocks, so the ends of some prompts will miss.",
-    MissReason.UNCHECKED: "There was no memory to check the weights, so one step's loads and saves were skipped.",
 }
 
 

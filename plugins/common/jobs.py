@@ -12,7 +12,7 @@ class Adapter(NamedTuple):
 
     id: int
     path: str
-    digest: str
+    name: str  # The digest of its files.
 
 
 @dataclass
@@ -25,7 +25,6 @@ class Job:
     transfers: list[Transfer] = field(default_factory=list)
     adapter: Adapter | None = None
     oldest_step: int = 0  # None of the request's KV was computed before this step.
-    weights_report: int = 0  # The leader's last report of the weights when it planned the job.
     may_keep_head: bool = False  # Whether the blocks before a failed one are of use.
 
     @property

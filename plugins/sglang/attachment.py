@@ -9,13 +9,14 @@ from sglang.srt.runtime_context import get_context, get_parallel
 
 from ..common import staging
 from ..common.errors import UnsupportedError, explain
-from . import BACKEND_NAME, fingerprint, kv_pools, launch, weight_updates
+from . import BACKEND_NAME, fingerprint, kv_pools, launch
 from .copies import Copies
 from .linker import Linker
 from .membership import Membership
 from .metrics import Metrics
 from .ranks import Ranks
 from .tree_link import TreeLink
+from .weight_updates import WeightGate
 
 
 def start(context: Any, load_start_ns: int, scheduler: Any) -> None:
@@ -39,7 +40,7 @@ def connect(scheduler: Any) -> None:
     """Make the scheduler call its tree's linker."""
     scheduler.enable_unified_cache_external_linker = True
     # While paused, SGLang ends only saves. A retracted request's load would then make it refuse every flush.
-    scheduler.process_paused_linker_io = scheduler.tree_cache.check_hicache_events
+    scheduler.process_paused_linker_io = scheduler.tree_cache.linker.step_while_paused
 
 
 def attach(
@@ -50,8 +51,8 @@ def attach(
     problem = None
     try:
         _check(tree, runner, arguments)
-        sees_all_ranks = membership.ranks.size >= arguments["tp_size"]
-        weight_updates.watch(updater_class, tree, runner, membership, sees_all_ranks=sees_all_ranks)
+        gate = WeightGate(tree, runner, membership, arguments)
+        gate.watch(updater_class)
         linker = _make_linker(tree, runner, arguments, membership, load_start_ns)
     except Exception as error:
         problem = explain(error)
@@ -61,7 +62,7 @@ def attach(
     if problem or not linker:
         membership.leave(str(problem))
         return False
-    TreeLink(tree, linker, membership, has_adapters=bool(arguments["enable_lora"])).attach()
+    TreeLink(tree, linker, membership, gate, has_adapters=bool(arguments["enable_lora"])).attach()
     membership.join()
     return True
 

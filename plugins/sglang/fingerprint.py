@@ -16,7 +16,7 @@ from mooncake_conn.weights import UnknownWeightsError, digest_files, matching_fi
 
 from ..common.errors import UnsupportedError
 from ..common.facts import plain
-from ..common.files import local_copy
+from ..common.weights.files import local_copy
 from .kv_pools import FULL, CacheGroup
 
 HOST = "SGLang"

@@ -12,6 +12,7 @@ from ..common.errors import UnsupportedError
 from .linker import Linker
 from .membership import Membership
 from .planner import RequestState, reason_not_to_share
+from .weight_updates import WeightGate
 
 # A request waits this long for its load, beyond the tiers' timeouts, and then computes. These are SGLang's defaults.
 WAIT_SECONDS = 1.0
@@ -25,9 +26,12 @@ class TreeLink(UnifiedCacheLinkerWrapper):
 
     cache_linker: Linker
 
-    def __init__(self, tree: Any, linker: Linker, membership: Membership, *, has_adapters: bool) -> None:
+    def __init__(
+        self, tree: Any, linker: Linker, membership: Membership, gate: WeightGate, *, has_adapters: bool
+    ) -> None:
         super().__init__(tree, linker)
         self._membership = membership
+        self._gate = gate
         self._has_adapters = has_adapters
 
     @staticmethod
@@ -60,7 +64,15 @@ class TreeLink(UnifiedCacheLinkerWrapper):
         self.cache_linker.drain()
         self.cache.check_hicache_events()
 
+    def step_while_paused(self) -> None:
+        self._gate.on_pause()
+        self.cache.check_hicache_events()
+
     def prefetch(self, req: Any) -> None:
+        if self._membership.is_sharing:
+            # A running request holds a row of this pool, on every rank alike.
+            rows = self.cache.req_to_token_pool
+            self._gate.check(is_idle=rows.available_size() >= rows.size)
         if self._membership.is_sharing and self._may_share(req):
             with self._acting_for(req):
                 super().prefetch(req)

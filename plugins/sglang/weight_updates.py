@@ -3,19 +3,25 @@
 import functools
 import inspect
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from importlib.metadata import entry_points
 from typing import Any
 
 import xxhash
 from sglang.srt.constants import GPU_MEMORY_TYPE_WEIGHTS
 
+from mooncake_conn.errors import printable
 from mooncake_conn.weights import UnknownWeightsError
 
 from ..common.errors import UnsupportedError, explain
+from ..common.weights.live_digest import Snapshot
 from .fingerprint import checkpoint_digest
 from .membership import Membership
 
 _FROM_DISK = "update_weights_from_disk"
+_PLUGINS = "sglang.srt.plugins"
+# With a plugin or one of these, a user's code runs beside the model, and can write to it with no call that we see.
+_USER_CODE_OPTIONS = ("enable_custom_logit_processor", "custom_weight_loader")
 _RESTART = "Restart it on the new weights' files"
 
 # Any other public method of SGLang's manager counts as a change of the weights, also one that a later release adds.
@@ -36,39 +42,72 @@ _READING_CHECKS = ("snapshot", "compare", "checksum", "raw_checksum")
 _REQUIRED = (_FROM_DISK, "begin_weight_update", "update_weights_from_ipc", "release_memory_occupation")
 
 
-def watch(manager_class: Any, tree: Any, runner: Any, membership: Membership, *, sees_all_ranks: bool) -> None:
-    """Wrap the methods through which requests change the weights. This must come before SGLang binds them.
+class WeightGate:
+    """Ends the sharing when the weights change in a way that has no name. Every rank makes the same calls."""
 
-    Under data parallel attention, some weights are on ranks that do not tell us whether their update succeeded.
-    """
-    methods = dict(inspect.getmembers(manager_class, inspect.isfunction))
-    for name in _REQUIRED:
-        if name not in methods:
-            raise UnsupportedError(f"this SGLang has no {name} by which to notice new weights. Use SGLang 1.0")
-    for name, method in methods.items():
-        if not name.startswith("_") and name not in _HARMLESS:
-            may_rejoin = name == _FROM_DISK and sees_all_ranks
-            setattr(manager_class, name, _watched(name, method, tree, runner, membership, may_rejoin=may_rejoin))
+    def __init__(self, tree: Any, runner: Any, membership: Membership, arguments: Mapping[str, Any]) -> None:
+        self._tree = tree
+        self._runner = runner
+        self._membership = membership
+        # Under data parallel attention, some weights are on ranks that do not tell us whether their update succeeded.
+        self._sees_all_ranks = membership.ranks.size >= arguments["tp_size"]
+        has_other_plugins = any(not each.module.startswith("mooncake_conn") for each in entry_points(group=_PLUGINS))
+        self._runs_user_code = has_other_plugins or any(arguments[name] for name in _USER_CODE_OPTIONS)
+        self._start = self._snapshot()
+        self._is_closed = False
 
+    def watch(self, manager_class: Any) -> None:
+        """Wrap the methods through which requests change the weights. This must come before SGLang binds them."""
+        methods = dict(inspect.getmembers(manager_class, inspect.isfunction))
+        for name in _REQUIRED:
+            if name not in methods:
+                raise UnsupportedError(f"this SGLang has no {name} by which to notice new weights. Use SGLang 1.0")
+        for name, method in methods.items():
+            if not name.startswith("_") and name not in _HARMLESS:
+                setattr(manager_class, name, self._watched(name, method))
 
-def _watched(
-    name: str, method: Callable[..., Any], tree: Any, runner: Any, membership: Membership, *, may_rejoin: bool
-) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def call(manager: Any, *arguments: Any, **keywords: Any) -> Any:
-        request = next(iter([*arguments, *keywords.values()]), None)
-        run = functools.partial(method, manager, *arguments, **keywords)
-        if not membership.is_sharing:
-            return run()
-        tree.linker.end_copies()  # SGLang would refuse to flush its cache while one is under way.
-        if _is_harmless(name, request):
-            return run()
-        if may_rejoin:
-            return _update_from_disk(run, request, runner, membership)
-        membership.leave(f"its weights may have changed, through {name}. {_RESTART}")
-        return run()
+    def on_pause(self) -> None:
+        self._is_closed = True
 
-    return call
+    def check(self, *, is_idle: bool) -> None:
+        """Before a request's lookup, compare the model with the one that has the name, if it may have changed."""
+        if not self._runs_user_code or not (is_idle or self._is_closed):
+            return
+        self._is_closed = False
+        now = self._snapshot()
+        start = self._start
+        changes = [*now.changed_code(start), *now.changed_values(start)] if now and start else ["an unreadable tensor"]
+        first_change = next(filter(None, self._membership.ranks.gather(next(iter(changes), None))), None)
+        if first_change:
+            self._membership.leave(f"its model may have changed in place, in {printable(first_change)}. {_RESTART}")
+
+    def _snapshot(self) -> Snapshot | None:
+        try:
+            return Snapshot(self._runner.model, ("sglang.srt.layers.",)) if self._runs_user_code else None
+        except Exception:
+            return None
+
+    def _watched(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def call(manager: Any, *arguments: Any, **keywords: Any) -> Any:
+            request = next(iter([*arguments, *keywords.values()]), None)
+            run = functools.partial(method, manager, *arguments, **keywords)
+            if not self._membership.is_sharing:
+                return run()
+            self._tree.linker.end_copies()  # SGLang would refuse to flush its cache while one is under way.
+            if _is_harmless(name, request):
+                return run()
+            if name != _FROM_DISK or not self._sees_all_ranks:
+                self._membership.leave(f"its weights may have changed, through {name}. {_RESTART}")
+                return run()
+            self.check(is_idle=True)  # A checkpoint that lacks some tensors would leave an earlier edit in place.
+            if not self._membership.is_sharing:
+                return run()
+            result = _update_from_disk(run, request, self._runner, self._membership)
+            self._start = self._snapshot()
+            return result
+
+        return call
 
 
 def _is_harmless(name: str, request: Any) -> bool:

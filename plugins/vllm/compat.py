@@ -196,12 +196,12 @@ def consumer_allows_bare_media(multimodal: Any) -> bool:
     return bool(RELEASE == "0.32" or not multimodal.language_model_only or multimodal.enable_mm_embeds)
 
 
+def adapter_facts(lora_config: Any) -> dict[str, Any]:
+    """From 0.35 on a switch drops an adapter's embeddings. Blocks that were stored without this fact may be wrong."""
+    return {} if RELEASE in ("0.32", "0.33", "0.34") else patches.LORA_EMBEDDINGS.read(lora_config)
+
+
 def reads_shards_in_subfolders() -> bool:
-    return RELEASE not in ("0.32", "0.33", "0.34")
-
-
-def reload_runs_model_hooks() -> bool:
-    """Until 0.35 a reload skips the model's own `process_weights_after_loading`."""
     return RELEASE not in ("0.32", "0.33", "0.34")
 
 

@@ -15,6 +15,7 @@ FIXES = {
     "quantization": "use the same --quantization",
     "load format": "use the same --load-format",
     "vLLM version": "run the same version of vLLM",
+    "transformers version": "install the same version of transformers, which runs this model",
     "model config": "use the same config.json and --hf-overrides",
     "long rope": "use the same --max-model-len",
     "tensor parallel size": "use the same --tensor-parallel-size, since this model's KV does not split by head",

@@ -15,8 +15,10 @@ from typing import Any
 from . import CONNECTOR_NAME, patches
 
 # Set on the model's configuration, which travels to every process of the engine. It is True if prefix caching is off
-# only because the user said so, and missing if we did not see the configuration being built.
+# only because the user said so.
 USER_DISABLED_CACHING = "mooncake_conn_user_disabled_caching"
+# Set there too: the digests of the settings that the user gave, and that may change KV.
+GIVEN_SETTINGS = "mooncake_conn_given_settings"
 # Set there too, since only the server's own process knows its port.
 SERVER_PORT = "mooncake_conn_server_port"
 
@@ -52,7 +54,7 @@ def catch_up() -> None:
 
     vLLM then imports the connector while it builds the configuration, after it has allowed media embeddings.
     """
-    _keep_chat_templates()  # A front end that was handed its configuration meets us only here.
+    _wrap_front_end()  # A front end that was handed its configuration meets us only here.
     if _is_installed:
         return
     install()
@@ -64,8 +66,7 @@ def catch_up() -> None:
     if config.model_config.multimodal_config:
         config.model_config.multimodal_config.enable_mm_embeds = args.enable_mm_embeds
         config._resolve_mm_embedding_inputs()
-    _note_who_disabled_caching(config, args, type(args).create_engine_config)
-    setattr(config.model_config, SERVER_PORT, patches.server_port())
+    _leave_notes(config, args, type(args).create_engine_config, _read_settings(args))
 
 
 def _resolve_media_inputs(resolve: Callable[[Any], None], config: Any) -> None:
@@ -74,7 +75,7 @@ def _resolve_media_inputs(resolve: Callable[[Any], None], config: Any) -> None:
     if not _our_settings(transfer):
         resolve(config)
         return
-    _keep_chat_templates()
+    _wrap_front_end()
     other_roles = {each.get("kv_role") for each in _leaves(transfer) if each.get("kv_connector") != CONNECTOR_NAME}
     config.kv_transfer_config = transfer if other_roles & {"kv_consumer", "kv_both"} else None
     try:
@@ -84,18 +85,22 @@ def _resolve_media_inputs(resolve: Callable[[Any], None], config: Any) -> None:
 
 
 @functools.cache
-def _keep_chat_templates() -> None:
-    """From 0.36 on, a connector that vLLM does not know lets any client send token ids in place of a rendered chat."""
+def _wrap_front_end() -> None:
+    from vllm.multimodal.processing.inputs import ProcessorInputs
     from vllm.renderers import online_renderer
+    from vllm.v1.engine.input_processor import InputProcessor
 
-    from . import compat
+    from . import compat, media
 
     if compat.CONNECTORS_UNLOCK_TOKEN_IDS:
         patches.ACCEPTS_TOKEN_IDS.wrap(online_renderer, _accepts_token_ids)
+    with contextlib.suppress(patches.MissingNameError):  # Then no medium is marked, and none is shared.
+        patches.HASH_MEDIA.wrap(ProcessorInputs, media.note_content_names)
+        patches.MAKE_REQUEST.wrap(InputProcessor, media.mark_request)
 
 
 def _accepts_token_ids(accepts: Callable[[Any], bool], renderer: Any) -> bool:
-    """Give vLLM's answer for the other connectors alone."""
+    """Hide our connector. From 0.36 on, one that vLLM does not know lets clients replace a chat with token ids."""
     transfer = renderer.config.kv_transfer_config
     if _our_settings(transfer):
         others = _without_us(transfer)
@@ -112,6 +117,7 @@ def _create_config(create: Callable[..., Any], args: Any, *rest: Any, **options:
         return create(some_args, *rest, **options)
 
     original_args = _copy_args(args)  # Building a configuration fills in their defaults.
+    given_settings = _read_settings(args)
     try:
         config = create_from(args)
     except Exception as error:
@@ -124,9 +130,24 @@ def _create_config(create: Callable[..., Any], args: Any, *rest: Any, **options:
     if not _our_settings(config.kv_transfer_config):
         _warn("--kv-offloading-size replaces the connector. To use both, list them under a MultiConnector")
         return config
-    _note_who_disabled_caching(config, original_args, create_from)
-    setattr(config.model_config, SERVER_PORT, patches.server_port())
+    _leave_notes(config, original_args, create_from, given_settings)
     return config
+
+
+def _read_settings(args: Any) -> dict[str, str] | None:
+    from . import user_settings
+
+    try:
+        return user_settings.of_engine(args)
+    except Exception:
+        _logger.exception("mooncake-conn: The engine's settings cannot be read.")
+        return None  # The verdict then keeps the engine out.
+
+
+def _leave_notes(config: Any, args: Any, create: Callable[[Any], Any], given_settings: dict[str, str] | None) -> None:
+    setattr(config.model_config, USER_DISABLED_CACHING, _did_user_disable_caching(args, create))
+    setattr(config.model_config, GIVEN_SETTINGS, given_settings)
+    setattr(config.model_config, SERVER_PORT, patches.server_port())
 
 
 def _check_settings(transfer: Any) -> None:
@@ -177,22 +198,21 @@ def _create_without_us(create: Callable[[Any], Any], args: Any, reason: str) -> 
     return config
 
 
-def _note_who_disabled_caching(config: Any, args: Any, create: Callable[[Any], Any]) -> None:
+def _did_user_disable_caching(args: Any, create: Callable[[Any], Any]) -> bool:
     """Several of vLLM's checks run only while prefix caching is on, so build the configuration again with it on."""
-    is_users_choice = False
-    if args.enable_prefix_caching is False:
-        trial_args = _copy_args(args)
-        trial_args.enable_prefix_caching = True
-        trial_args.kv_transfer_config = None
-        muted_level = logging.root.manager.disable
-        logging.disable()
-        try:
-            is_users_choice = create(trial_args).cache_config.enable_prefix_caching
-        except Exception:
-            is_users_choice = False  # vLLM refuses prefix caching for this engine.
-        finally:
-            logging.disable(muted_level)
-    setattr(config.model_config, USER_DISABLED_CACHING, is_users_choice)
+    if args.enable_prefix_caching is not False:
+        return False
+    trial_args = _copy_args(args)
+    trial_args.enable_prefix_caching = True
+    trial_args.kv_transfer_config = None
+    muted_level = logging.root.manager.disable
+    logging.disable()
+    try:
+        return bool(create(trial_args).cache_config.enable_prefix_caching)
+    except Exception:
+        return False  # vLLM refuses prefix caching for this engine.
+    finally:
+        logging.disable(muted_level)
 
 
 def _our_settings(transfer: Any) -> list[dict[str, Any]]:

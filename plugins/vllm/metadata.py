@@ -13,9 +13,8 @@ from mooncake_conn.settings import Settings
 
 from ..common.copier import CopierMemory
 from ..common.jobs import Adapter, Job, JobResult
-from ..common.weight_ledger import Tensors
 
-STARTING_WEIGHTS = "start"  # The base of an engine that has reloaded no files.
+CALL_PREFIX = "mooncake_conn_"  # Of the methods that we add to each worker.
 
 
 class HeadSharding(NamedTuple):
@@ -26,22 +25,13 @@ class HeadSharding(NamedTuple):
     block_bytes: int = 0  # Of one shard.
 
 
-class RankWeights(NamedTuple):
-    """What one rank's weights are made of. Only the first rank reads files, so only it has the last two fields."""
-
-    base: str | None  # Equal on ranks that loaded the same files.
-    tensors: Tensors = Tensors()
-    files_name: str | None = None  # The fact "weights" for the files that it last reloaded.
-    code_digest: str | None = None  # Of the checkpoint's code and settings of quantization, as read at the start.
-
-
 class WeightsReport(NamedTuple):
     """One rank's answer when the scheduler asks for its weights."""
 
-    weights: RankWeights | None
-    problem: str  # Why they are None.
-    has_changed: bool  # Since its last report.
-    is_final: bool = True  # False if asking again may help.
+    digest: str | None = None
+    first_change: str | None = None  # A value that is not as at the start, if there is one.
+    problem: str = ""  # Why they have no digest.
+    may_succeed_later: bool = False
 
 
 @dataclass
@@ -57,6 +47,9 @@ class WorkerHandshake(KVConnectorHandshakeMetadata):
     problem: str | None = None  # Why the engine must not share.
     memory: CopierMemory = field(default_factory=CopierMemory)  # None is taken if it copies within each step.
     weights_problem: str | None = None  # Why it must not until its weights are replaced.
+    live_digest: str | None = None  # Of its weights in memory.
+    code_digest: str | None = None  # Of the checkpoint's code and settings of quantization. Only one rank reads them.
+    runs_user_code: bool = False
 
 
 @dataclass
@@ -69,7 +62,6 @@ class ConnectorMetadata(KVConnectorMetadata):
     cancelled: list[int] = field(default_factory=list)  # The ids of earlier steps' jobs.
     adapters: set[Adapter] = field(default_factory=set)  # Those of the requests in the forward pass.
     wants_handshake: bool = False
-    follows_idle: bool = False
 
 
 @dataclass
@@ -79,20 +71,18 @@ class WorkerMetadata(KVConnectorWorkerMetadata):
     results: list[JobResult] = field(default_factory=list)
     handshakes: list[WorkerHandshake] = field(default_factory=list)
     problem: str | None = None  # Why the engine must stop sharing.
-    has_new_weights: bool = False
 
     def aggregate(self, other: Self) -> "WorkerMetadata":
         results = self.results + other.results
         handshakes = self.handshakes + other.handshakes
-        has_new_weights = self.has_new_weights or other.has_new_weights
-        return WorkerMetadata(results, handshakes, self.problem or other.problem, has_new_weights)
+        return WorkerMetadata(results, handshakes, self.problem or other.problem)
 
 
 def report_call(settings: Settings) -> str:
     """Return the name under which vLLM's worker reports its weights to one connector's scheduler."""
-    return f"mooncake_conn_check_weights {settings.pool} {settings.directory}"
+    return f"{CALL_PREFIX}check_weights {settings.pool} {settings.directory}"
 
 
 def settle_call(settings: Settings) -> str:
     """Return the name under which vLLM's worker gets `ConnectorWorker.settle`. An engine may use several pools."""
-    return f"mooncake_conn_settle {settings.pool} {settings.directory}"
+    return f"{CALL_PREFIX}settle {settings.pool} {settings.directory}"

@@ -23,8 +23,6 @@ _WORKER = "vllm.v1.worker.gpu_worker:Worker"
 _RUNNER = "vllm.v1.worker.gpu.model_runner:GPUModelRunner"
 _LORA_MANAGER = "vllm.lora.worker_manager:WorkerLoRAManager"
 _ATTENTION = "vllm.model_executor.layers.attention.attention:Attention"
-_REBUILD = "vllm.model_executor.model_loader.reload.types:LayerReloadingInfo"
-_ANY_MODEL = "vllm.model_executor.models.llama:LlamaForCausalLM"
 
 
 class MissingNameError(Exception):
@@ -79,12 +77,11 @@ class Methods(NamedTuple):
     names: tuple[str, ...]
 
     def wrap(self, target: Any, wrapper: Callable[..., Any]) -> None:
-        """Make each of these methods of one object, or of a class, call `wrapper(method, *arguments)` instead."""
+        """Make these methods of an object, a class or a module call `wrapper(method, *arguments)` instead."""
         for name in self.names:
-            method = getattr(target, name, None)
-            if not callable(method):
+            if not callable(getattr(target, name, None)):
                 raise MissingNameError(self.owner, name)
-            setattr(target, name, _wrapped(method, wrapper))
+            setattr(target, name, _wrapped(target, name, wrapper))
 
 
 class Fields(NamedTuple):
@@ -103,19 +100,19 @@ class Fields(NamedTuple):
         return values
 
 
-# While vLLM builds its configuration. These wrap classes and a module, and do nothing unless we are selected.
+# While vLLM builds its configuration. The first two are always wrapped, and the others once we are selected.
 CREATE_CONFIG = Methods(_ENGINE_ARGS, ("create_engine_config",))
 RESOLVE_MEDIA_INPUTS = Methods(_CONFIG, ("_resolve_mm_embedding_inputs",))
 ACCEPTS_TOKEN_IDS = Methods("vllm.renderers:online_renderer", ("_has_prompt_token_id_reuse_connector",))
+HASH_MEDIA = Methods("vllm.multimodal.processing.inputs:ProcessorInputs", ("get_mm_hashes",))
+MAKE_REQUEST = Methods("vllm.v1.engine.input_processor:InputProcessor", ("process_inputs",))
 ENGINE_ARGS = Caller(_ENGINE_ARGS, ("create_engine_config",))
 CONFIG = Caller(_CONFIG, ("try_verify_and_update_config",))
 
 # In the scheduler's process.
 ENGINE_CORE = Caller(_CORE, ("model_executor",))
 SCHEDULER = Caller(_SCHEDULER, ("make_stats", "kv_event_publisher"))
-CALL_WORKERS = Methods(_CORE, ("collective_rpc",))
-EXECUTOR_CALLS_WORKERS = Methods(_EXECUTOR, ("collective_rpc",))
-RESET_ENCODER_CACHE = Methods(_SCHEDULER, ("reset_encoder_cache",))
+CALL_WORKERS = Methods(_EXECUTOR, ("collective_rpc",))
 RESET_PREFIX_CACHE = Methods(_CACHE_MANAGER, ("reset_prefix_cache",))
 ALLOCATE_BLOCKS = Methods(_CACHE_MANAGER, ("allocate_slots",))
 WAITING_BLOCKS = Fields(_SCHEDULER, ("running", "deferred_frees", "failed_recving_kv_req_ids"))
@@ -124,24 +121,17 @@ PARKED_RESERVATIONS = Fields(_SCHEDULER, ("_unreserve_parked",))  # From 0.34 on
 EVENT_METADATA = Fields(_CACHE_MANAGER, ("kv_cache_event_metadata",))
 
 # In each worker.
-WORKER = Caller(_WORKER, ("model_runner", "get_model"))
-WORKER_REPLACES_MODEL = Methods(_WORKER, ("load_model",))
-RUNNER_REPLACES_MODEL = Methods(_RUNNER, ("load_model",))
-RUNNER_RELOADS_WEIGHTS = Methods(_RUNNER, ("reload_weights",))
-WORKER_STARTS_UPDATE = Methods(_WORKER, ("start_weight_update",))
-WORKER_UPDATES_WEIGHTS = Methods(_WORKER, ("update_weights",))
-WORKER_FINISHES_UPDATE = Methods(_WORKER, ("finish_weight_update",))
-WORKER_SPOILS_WEIGHTS = Methods(_WORKER, ("reset_weights",))
-MODEL_LOADS_WEIGHTS = Methods(_ANY_MODEL, ("load_weights",))
-WORKER_MAY_CHANGE_WEIGHTS = Methods(_WORKER, ("apply_model", "wake_up"))
-WORKER_SLEEPS = Methods(_WORKER, ("sleep",))
-REBUILD = Fields(_REBUILD, ("restore_metadata", "kernel_tensors"))
+WORKER = Caller(_WORKER, ("model_runner", "get_model", "get_draft_model"))
 LORA_MANAGER = Fields(_RUNNER, ("lora_manager",))
-LOAD_ADAPTER = Methods(_LORA_MANAGER, ("_load_adapter",))
+ADD_ADAPTER = Methods(_LORA_MANAGER, ("add_adapter",))
+ADAPTER_SLOTS = Fields(
+    _LORA_MANAGER, ("_adapter_manager.list_adapters", "_adapter_manager.lora_index_to_id", "_adapter_manager.modules")
+)
 KV_SCALES = Fields(_ATTENTION, ("_k_scale", "_v_scale"))
 
 # Settings that change KV, and so belong to an identity.
 LORA_SETTINGS = Fields("vllm.config:LoRAConfig", ("lora_dtype", "target_modules", "enable_tower_connector_lora"))
+LORA_EMBEDDINGS = Fields("vllm.config:LoRAConfig", ("enable_embedding_modules",))  # From 0.35 on.
 MULTIMODAL_SETTINGS = Fields(
     "vllm.config:MultiModalConfig",
     (
@@ -184,9 +174,14 @@ def server_port() -> int | None:
     return None
 
 
-def _wrapped(method: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+def _wrapped(target: Any, name: str, wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    method = getattr(target, name)
+    is_inherited = not inspect.isclass(target) and name not in vars(target)
+
     @functools.wraps(method)  # vLLM reads the signature of a method that a client calls.
     def call(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(method, *args, **kwargs)
+        # Look in the class each time, so that the object's wrapper does not hide a user's later patch there.
+        current = getattr(type(target), name).__get__(target) if is_inherited else method
+        return wrapper(current, *args, **kwargs)
 
     return call

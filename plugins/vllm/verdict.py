@@ -7,7 +7,7 @@ from vllm import envs
 
 from ..common.errors import UnsupportedError
 from . import compat, patches
-from .launch import USER_DISABLED_CACHING
+from .launch import GIVEN_SETTINGS, USER_DISABLED_CACHING
 
 _NOT_CAUSAL = "this model is not causal, so the KV of a prefix depends on what follows it"
 
@@ -69,21 +69,15 @@ def _check_model(model: Any, *, is_caching: bool) -> None:
 
 def _check_launch(config: Any) -> None:
     model = config.model_config
-    user_disabled_caching = getattr(model, USER_DISABLED_CACHING, None)
-    saw_launch = user_disabled_caching is not None
-    allows_bare_media = model.multimodal_config and model.multimodal_config.allow_missing_mm_embeddings
-    if allows_bare_media and not saw_launch and config.ec_transfer_config is None:
+    if getattr(model, GIVEN_SETTINGS, None) is None:
+        allows_bare_media = model.multimodal_config and model.multimodal_config.allow_missing_mm_embeddings
+        danger = ", and vLLM now accepts media embeddings from any client" if allows_bare_media else ""
         raise UnsupportedError(
-            "vLLM did not load this plugin in time, and now accepts media embeddings from any client. Add "
-            "mooncake_conn to VLLM_PLUGINS"
+            f"this plugin did not see the engine's settings{danger}. Build the configuration from EngineArgs, and add "
+            "mooncake_conn to VLLM_PLUGINS if that is set"
         )
-    if config.cache_config.enable_prefix_caching or user_disabled_caching:
+    if config.cache_config.enable_prefix_caching or getattr(model, USER_DISABLED_CACHING):
         return
-    if not saw_launch:
-        raise UnsupportedError(
-            "prefix caching is off, and nothing shows whether vLLM would allow it. Use --enable-prefix-caching, or "
-            "build the configuration from EngineArgs"
-        )
     raise UnsupportedError(
         f"vLLM allows no prefix caching for {model.architecture} with this device and these options, so a hit could "
         "change an answer"

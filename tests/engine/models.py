@@ -72,6 +72,7 @@ ARCHITECTURES = {
     "mamba2": (_MAMBA2, {**_RECURRENT_OPTIONS, "block_size": 32, "max_num_batched_tokens": 32}),
     # On a processor with AMX, vLLM would choose another backend, which can use a cached prefix.
     "deepseek_v2": (_DEEPSEEK_V2, {"attention_backend": "CPU_MLA"}),
+    "mixtral": ({**_ATTENTION, "num_local_experts": 2, "num_experts_per_tok": 1}, {"block_size": 32}),
     "bert": (_BERT, {"max_model_len": _BERT["max_position_embeddings"]}),
 }
 
@@ -99,10 +100,10 @@ def make_model(folder, architecture="llama", seed=0, auto_class="AutoModelForCau
     return Model(Path(folder), {"kv_cache_memory_bytes": 16 << 20, **options})
 
 
-def make_lora(folder, seed=0):
+def make_lora(folder, seed=0, num_layers=_COMMON["num_hidden_layers"]):
     """Writes an adapter that changes the tiny Llama's keys and values. Its engine needs LORA_OPTIONS."""
     with Process(release=_writer_release()) as process:
-        process.run(_write_lora, Path(folder), seed)
+        process.run(_write_lora, Path(folder), seed, num_layers)
     return Lora(Path(folder))
 
 
@@ -235,7 +236,7 @@ def _write_tokenizer(folder):
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=chat_template).save_pretrained(folder)
 
 
-def _write_lora(folder, seed):
+def _write_lora(folder, seed, num_layers):
     import torch
     from safetensors.torch import save_file
 
@@ -243,7 +244,7 @@ def _write_lora(folder, seed):
     rank, targets = LORA_OPTIONS["max_lora_rank"], ["k_proj", "v_proj"]
     width = _ATTENTION["num_key_value_heads"] * _ATTENTION["head_dim"]
     tensors = {}
-    for layer in range(_COMMON["num_hidden_layers"]):
+    for layer in range(num_layers):
         for target in targets:
             prefix = f"base_model.model.model.layers.{layer}.self_attn.{target}"
             tensors[f"{prefix}.lora_A.weight"] = 0.2 * torch.randn(rank, HIDDEN_SIZE)

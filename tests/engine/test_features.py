@@ -9,6 +9,7 @@ import pytest
 from tests.engine.answers import random_prompt
 from tests.engine.counts import assert_served
 from tests.engine.models import IMAGE_TOKENS, Model, make_eagle, make_idefics
+from tests.engine.process import CPU_BUILD, NEWEST
 
 B = 32
 PROMPT = random_prompt(4 * B)
@@ -66,6 +67,32 @@ def test_two_images_share_only_the_text_before_them(start_engine, pool_dir, tmp_
         assert_served(second, blue, colds[1], B)
         assert_served(second, red, colds[0], hit)
         assert second.counts()["unshared_requests media"] == num_unshared
+
+
+@pytest.mark.parametrize("release", [NEWEST, CPU_BUILD])
+def test_a_clients_name_for_an_image_does_not_outlive_vllms_own_caches(start_engine, pool_name, tmp_path, release):
+    from PIL import Image
+
+    def reset(llm):
+        llm.reset_mm_cache()
+        llm.llm_engine.reset_encoder_cache()
+        assert llm.reset_prefix_cache()
+
+    def ask(colour, **fields):
+        image = Image.new("RGB", (32, 32), colour)
+        return {"prompt": "a" * (B + 4) + "<image>" + "b" * B, "multi_modal_data": {"image": image}, **fields}
+
+    model = make_idefics(tmp_path)
+    plain, engine = start_engine(model), start_engine(model, {"pool": pool_name})
+    red, blue = plain.generate_batch([ask("red"), ask("blue")])
+    assert_served(engine, ask("red"), red, 0)
+    named = {"multi_modal_uuids": {"image": "image-0"}}
+    for fields in (named, named | {"mm_processor_kwargs": {"do_image_splitting": False}}):
+        for colour, cold in (("red", red), ("blue", blue)):
+            engine.call(reset)
+            assert_served(engine, ask(colour, **fields), cold, B)
+    assert_served(engine, ask("red"), red, B + IMAGE_TOKENS)
+    assert engine.counts()["unshared_requests media"] == 4
 
 
 def test_another_image_processor_misses_and_another_path_is_told_of(start_engine, pool_name, tmp_path):

@@ -113,6 +113,17 @@ def test_another_rope_factor_misses(start_engine, llama, pool_name):
     assert "factor is 4.0 here and 2.0 there" in warning
 
 
+def test_another_release_of_transformers_misses_where_it_runs_the_model(start_engine, llama, gemma, pool_name):
+    def claim_another_release():
+        __import__("transformers").__version__ += ".post1"
+
+    for model, hit in ((gemma, 96), (llama, 0)):
+        cold = start_engine(model, {"pool": pool_name}).generate(PROMPT)
+        other = start_engine(model, {"pool": pool_name}, prepare=claim_another_release)
+        assert_served(other, PROMPT, cold, hit)
+    assert "the same version of transformers" in other.messages("WARNING")[0]
+
+
 def test_dummy_weights_share_only_under_a_model_id(start_engine, llama, reference, pool_dir):
     def start(**settings):
         return start_engine(llama, {"directory": pool_dir, **settings}, load_format="dummy")

@@ -52,4 +52,5 @@ def test_a_multimodal_engine_has_the_identity_that_it_had_in_the_release(start_e
 
 def test_metrics_keep_their_names_and_labels_and_reports_their_fields(start_engine, llama, pool_dir, tmp_path):
     for name, today in released.surface_of_engines(start_engine, llama, pool_dir, tmp_path, free_port()).items():
-        assert set(released.recorded(name)) <= set(today), name
+        # No job fails for the reason `unchecked`: weights that cannot be checked keep their engine out.
+        assert {each for each in released.recorded(name) if not each.endswith(" unchecked")} <= set(today), name

@@ -6,7 +6,7 @@ import pytest
 
 from mooncake_conn import block_hashes
 from tests.cli.program import Program
-from tests.engine.answers import assert_same_answer, random_prompt
+from tests.engine.answers import assert_same_answer, logprob_gap, random_prompt
 from tests.engine.counts import assert_served
 from tests.engine.process import CPU_BUILD, NEWEST
 from tests.engine.segments import block_files, damage, stored_hashes
@@ -221,3 +221,25 @@ def test_prompt_embeddings_share_only_as_far_as_they_agree(start_engine, llama, 
         damage(file)
     first.reset_prefix_cache()
     assert_served(first, other, plain.generate(other), 0, failed_loads=1)
+
+
+def test_prompts_that_differ_only_in_which_positions_are_tokens_stay_apart(start_engine, llama, pool_name):
+    import torch
+
+    options = {"enable_prompt_embeds": True, "enable_prefix_caching": False}
+    plain, engine = start_engine(llama, **options), start_engine(llama, {"pool": pool_name}, **options)
+    embeddings = torch.randn(2 * B + 1, 128, generator=torch.Generator().manual_seed(0))
+    embeddings[:4] = 0
+    # Only the first has zeros for its tokens and for nothing else, as vLLM's own front end makes them.
+    prompts = [
+        {
+            "prompt_embeds": embeddings,
+            "prompt_token_ids": [0] * len(embeddings),
+            "prompt_is_token_ids": [position < num_tokens for position in range(len(embeddings))],
+        }
+        for num_tokens in (4, 40, 2)
+    ]
+    colds = plain.generate_batch(prompts)
+    assert logprob_gap(*colds[:2]) > colds[0].tolerance
+    for index, hit in ((1, 0), (0, 0), (2, 0), (1, 0), (0, 2 * B)):
+        assert_served(engine, prompts[index], colds[index], hit)

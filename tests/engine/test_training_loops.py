@@ -5,12 +5,13 @@ import itertools
 import pytest
 
 from tests.engine import updates
-from tests.engine.answers import assert_same_answer, random_prompt
+from tests.engine.answers import assert_same_answer, logprob_gap, random_prompt
 from tests.engine.counts import assert_served
+from tests.engine.models import ARCHITECTURES, make_eagle
 from tests.engine.segments import stored_hashes
 
-pytestmark = pytest.mark.cpu_build
 WHOLE = 127
+BRIEFLY = {"max_tokens": 3}
 PROMPTS = [random_prompt(128, seed) for seed in range(8)]
 
 
@@ -23,14 +24,14 @@ class Rehearsal:
         self._salts = map(str, itertools.count())
 
     def serve(self, prompt, hit_tokens):
-        self.answers.append(self.engine.generate(prompt))
+        self.answers.append(self.engine.generate(prompt, **BRIEFLY))
 
     def serve_across_update(self, *args, **kwargs):
         self.answers.append(self.engine.call(updates.generate_across_update, *args, **kwargs))
         return self.answers[-1]
 
     def neighbour_serves(self, prompt, hit_tokens):
-        self.answers.append(self.engine.generate(prompt, cache_salt=next(self._salts)))
+        self.answers.append(self.engine.generate(prompt, cache_salt=next(self._salts), **BRIEFLY))
 
     def neighbour_calls(self, function, *args):
         pass
@@ -43,7 +44,7 @@ class Performance:
         self._answers = iter(answers)
 
     def serve(self, prompt, hit_tokens):
-        assert_served(self.engine, prompt, next(self._answers), hit_tokens)
+        assert_served(self.engine, prompt, next(self._answers), hit_tokens, **BRIEFLY)
 
     def serve_across_update(self, *args, **kwargs):
         answer = self.engine.call(updates.generate_across_update, *args, **kwargs)
@@ -52,7 +53,7 @@ class Performance:
 
     def neighbour_serves(self, prompt, hit_tokens):
         self._neighbour.reset_prefix_cache()
-        assert_served(self._neighbour, prompt, next(self._answers), hit_tokens)
+        assert_served(self._neighbour, prompt, next(self._answers), hit_tokens, **BRIEFLY)
 
     def neighbour_calls(self, function, *args):
         self._neighbour.call(function, *args)
@@ -65,7 +66,7 @@ def share_both_ways(run, first=0):
     run.serve(PROMPTS[first + 1], WHOLE)
 
 
-def train(run, files, one, two, tp):
+def train(run, files, one, two):
     """The engine starts on dummy weights, and its neighbour on `files`."""
     engine = run.engine
 
@@ -77,14 +78,14 @@ def train(run, files, one, two, tp):
     # The same few tensors on top of the same files.
     engine.call(updates.load_in_workers, one, "embed")
     engine.reset_prefix_cache()
-    run.neighbour_calls(updates.load_one_by_one, one, "embed")
+    run.neighbour_calls(updates.load_as_trl_does, one, "embed")
     share_both_ways(run)
 
     # The engine updates and resets, as in verl. Its neighbour loads one tensor after another, as in TRL.
     engine.call(updates.sleep_deeply)
     engine.call(updates.transfer, one)
     engine.reset_prefix_cache()
-    run.neighbour_calls(updates.load_one_by_one, one)
+    run.neighbour_calls(updates.load_as_trl_does, one)
     share_both_ways(run)
 
     # The reset comes first, as in OpenRLHF.
@@ -108,61 +109,59 @@ def train(run, files, one, two, tp):
         run.neighbour_calls(updates.transfer, folder)
         run.neighbour_serves(prompt + answer.tokens, 160 if clears_cache else 0)
 
-    # After each of these it holds the neighbour's weights in fact, but cannot know it.
-    for index, doubt in enumerate([(updates.fail_halfway, one), *([(disagree_on_the_head, one, two)] * (tp - 1))]):
-        engine.call(*doubt)
-        engine.reset_prefix_cache()
-        run.serve(PROMPTS[0], 0)
-        engine.call(updates.transfer, one)
-        engine.reset_prefix_cache()
-        run.serve(PROMPTS[0], WHOLE)
-        run.serve(PROMPTS[6 + index], 0)
-
-
-def disagree_on_the_head(llm, one, two):
-    updates.transfer(llm, one, two, parts=["lm_head"])
-
 
 @pytest.mark.parametrize("tp", [1, 2])
 def test_replicas_share_through_a_training_loop(start_engine, llama, tiny_model, pool_name, tp):
     folders = [llama.path, *(tiny_model("llama", seed=seed).path for seed in (1, 2))]
-    options = {"tensor_parallel_size": tp, "load_format": "dummy", "prepare": updates.receive_from_files}
-    with start_engine(llama, **options, **updates.TRANSFER) as twin:
+    options = {"tensor_parallel_size": tp, "prepare": updates.receive_from_files, **updates.TRANSFER}
+    with start_engine(llama, load_format="dummy", **options) as twin:
         rehearsal = Rehearsal(twin)
-        train(rehearsal, *folders, tp)
+        train(rehearsal, *folders)
 
     settings = {"pool": pool_name, "capacity": "64MiB"}
-    engine = start_engine(llama, settings, **options, **updates.TRANSFER)
-    neighbour = start_engine(llama, settings, prepare=updates.keep_linear_weights, **updates.TRANSFER)
-    train(Performance(engine, neighbour, rehearsal.answers), *folders, tp)
-    reasons = ["dummy", "Reset the prefix cache", "failed halfway", "ranks did not all"][: 2 + tp]
+    engine = start_engine(llama, settings, load_format="dummy", **options)
+    neighbour = start_engine(llama, settings, **options)
+    train(Performance(engine, neighbour, rehearsal.answers), *folders)
     warnings = engine.messages("WARNING")
-    assert all(reason in warning for reason, warning in zip(reasons, warnings, strict=True)), warnings
+    assert all(reason in warning for reason, warning in zip(["dummy", "Reset the"], warnings, strict=True)), warnings
     assert [sum("has new weights" in line for line in each.messages()) for each in (engine, neighbour)] == [1, 1]
     (warning,) = neighbour.messages("WARNING")
     assert "dummy there" in warning and not engine.messages("ERROR")
 
 
-@pytest.mark.parametrize("architecture", ["gemma2", "mamba2"])
-def test_tied_embeddings_and_recurrent_layers_are_followed(start_engine, tiny_model, pool_name, architecture):
-    model = tiny_model(architecture)
+@pytest.mark.parametrize("kind", ["gemma2", "mamba2", "mixtral", "qwen3_next", "eagle", "fp8"])
+def test_replicas_of_each_kind_share_after_an_update(start_engine, tiny_model, pool_name, tmp_path, kind):
+    architecture = kind if kind in ARCHITECTURES else "llama"
+    options = {"quantization": "fp8_per_channel", "dtype": "bfloat16"} if kind == "fp8" else {}
+    if kind == "eagle":
+        options["speculative_config"] = make_eagle(tmp_path)
+    old, new = (tiny_model(architecture, seed=seed) for seed in (0, 1))
     settings = {"pool": pool_name, "capacity": "256MiB"}
-    prompt = random_prompt(200)
-    started = start_engine(model, settings)
-    cold = started.generate(prompt)
-    started.reset_prefix_cache()
-    before = started.counts()
-    started.generate(prompt)
-    num_hit_tokens = (started.counts() - before)["hit_tokens"]
-    assert num_hit_tokens
-    reloaded = start_engine(model, settings, load_format="dummy")
-    reloaded.call(updates.reload_files, model.path)
-    assert_served(reloaded, prompt, cold, num_hit_tokens)
+    twin, first, second, unchanged = (start_engine(old, each, **options) for each in (None, *[settings] * 3))
+    prompt = random_prompt(first.block_size + 9)
+    before = unchanged.generate(prompt, max_tokens=2)
+    assert_served(first, prompt, before, first.block_size, max_tokens=2)
+    for engine in (twin, first, second):
+        engine.call(updates.reload_files, new.path)
+        engine.reset_prefix_cache()
+    after = twin.generate(prompt, max_tokens=2)
+    assert logprob_gap(before, after) > before.tolerance or before.tokens != after.tokens
+    assert_served(first, prompt, after, 0, max_tokens=2)
+    assert_served(second, prompt, after, first.block_size, max_tokens=2)
+    unchanged.reset_prefix_cache()
+    assert_served(unchanged, prompt, before, first.block_size, max_tokens=2)
 
 
-def test_experts_that_vllm_reloads_wrongly_leave_the_engine_out(start_engine, qwen_next, pool_dir):
-    engine = start_engine(qwen_next, {"directory": pool_dir, "capacity": "64MiB"}, load_format="dummy")
-    engine.call(updates.reload_files, qwen_next.path)
-    engine.generate(random_prompt(700))
-    assert not stored_hashes(pool_dir)
-    assert "packs its experts" in engine.messages("WARNING")[-1]
+@pytest.mark.cpu_build
+def test_weights_that_the_cpu_backend_hides_share_until_they_change(start_engine, gemma, tiny_model, pool_dir):
+    engine = start_engine(gemma, {"directory": pool_dir, "capacity": "64MiB"})
+    prompt = random_prompt(70)
+    cold = engine.generate(prompt)
+    engine.reset_prefix_cache()
+    assert_served(engine, prompt, cold, 64)
+    stored = stored_hashes(pool_dir)
+    engine.call(updates.reload_files, tiny_model("gemma2", seed=1).path)
+    engine.reset_prefix_cache()
+    assert [engine.generate(each).num_cached_tokens for each in (prompt, prompt[::-1])] == [0, 0]
+    assert stored_hashes(pool_dir) == stored
+    assert "packed some of them" in engine.messages("WARNING")[-1]

@@ -1,6 +1,9 @@
 """Weights and adapters that change under a live engine, of which vLLM tells a connector nothing."""
 
 import dataclasses
+import itertools
+import os
+import random
 import shutil
 
 import pytest
@@ -15,71 +18,129 @@ OLD, BY_NEIGHBOUR, BY_CHANGED = (random_prompt(128, seed) for seed in range(3))
 WHOLE = 127
 
 
-def _scale_embeddings(model):
-    model.model.embed_tokens.weight.data.mul_(-1)
+DEPTH = 24
+BRIEFLY = {"max_tokens": 1}
 
 
-def _change_one_token(model):
-    """Too little for a sample of the weights to see."""
-    model.model.embed_tokens.weight.data[OLD[5], 1:60] = 3
+def _edit(model, kind, seed):
+    """Changes a little of one tensor, in a way that another call undoes. The seed chooses which."""
+    import torch
+
+    rng = random.Random(seed)
+    adapters = model.lora_manager
+    if kind == "embedding":
+        tensor = next(each for name, each in model.named_parameters() if "embed_tokens" in name)[OLD[5]]
+    elif kind == "parameter":
+        tensor = rng.choice([each for name, each in model.named_parameters() if ".layers." in name])
+    elif kind == "buffer":
+        tensor = next(each for name, each in model.named_buffers() if name.endswith(("inv_freq", "cos_sin_cache")))
+    else:
+        module = rng.choice([each for name, each in adapters.modules.items() if "qkv" in name])
+        tensor = module.lora_a_stacked[1][adapters.lora_index_to_id.index(1)]
+    with torch.inference_mode():
+        tensor.view(-1)[: max(8, tensor.numel() // 8)].neg_()
 
 
-def _live_model(llm):
-    return llm.llm_engine.model_executor.driver_worker.get_model()
+def _edit_in_worker(worker, *edit):
+    _edit(worker.get_model(), *edit)
 
 
-CHANGES = {
-    "reload_weights": lambda llm, path: llm.collective_rpc("reload_weights", kwargs={"weights_path": path}),
-    "apply_model": lambda llm, _: llm.apply_model(_change_one_token),
-    "collective_rpc": lambda llm, _: llm.collective_rpc(lambda worker: _change_one_token(worker.model_runner.model)),
-    "directly": lambda llm, _: _scale_embeddings(_live_model(llm)),
-    "directly, one token": lambda llm, _: _change_one_token(_live_model(llm)),
+ROUTES = {
+    "directly": lambda llm, *edit: _edit_in_worker(llm.llm_engine.model_executor.driver_worker, *edit),
+    "the executor": lambda llm, *edit: llm.llm_engine.model_executor.collective_rpc(_edit_in_worker, args=edit),
+    "collective_rpc": lambda llm, *edit: llm.collective_rpc(_edit_in_worker, args=edit),
+    "apply_model": lambda llm, *edit: llm.apply_model(lambda model: _edit(model, *edit)),
 }
 
 
-@pytest.mark.cpu_build
-@pytest.mark.parametrize(
-    ("change", "resets", "multiprocess"),
-    [
-        ("reload_weights", True, True),
-        ("apply_model", False, False),
-        ("collective_rpc", False, False),
-        ("collective_rpc", False, True),
-        ("directly", False, False),
-        ("directly, one token", True, False),
-    ],
-)
-def test_a_changed_engine_and_its_neighbour_never_read_each_other(
-    start_engine, llama, tiny_model, pool_name, change, resets, multiprocess
+@pytest.mark.parametrize("seed", range(int(os.environ.get("CHAOS_SEEDS", "1"))))
+def test_random_edits_by_each_route_never_cross_to_an_unedited_engine(
+    start_engine, tiny_model, pool_name, tmp_path, seed
 ):
-    new_weights = str(tiny_model("llama", seed=1).path)
-    plain = start_engine(llama, enable_prefix_caching=False)
-    old_answers = plain.generate_batch([OLD, BY_NEIGHBOUR, BY_CHANGED])
-    plain.call(CHANGES[change], new_weights)
-    new_answers = plain.generate_batch([OLD, BY_NEIGHBOUR, BY_CHANGED])
-    with pytest.raises(AssertionError, match="differ"):
-        assert_same_answer(old_answers[0], new_answers[0])
+    """Each engine has a twin with no connector. No reset follows an edit, so each prompt is new to the edited one."""
+    rng = random.Random(seed)
+    model = tiny_model("llama", num_hidden_layers=DEPTH, initializer_range=0.05)
+    adapter = make_lora(tmp_path, num_layers=DEPTH)
+    options = {**LORA_OPTIONS, "kv_cache_memory_bytes": 128 << 20}
+    settings = {"pool": pool_name, "capacity": "256MiB"}
+    edited, edited_twin, steady, steady_twin = (start_engine(model, each, **options) for each in (settings, None) * 2)
 
-    neighbour = start_engine(llama, {"pool": pool_name})
-    changed = start_engine(llama, {"pool": pool_name}, multiprocess=multiprocess)
-    neighbour.generate_batch([OLD, BY_NEIGHBOUR])
-    assert_served(changed, BY_NEIGHBOUR, old_answers[1], WHOLE)
-    changed.call(CHANGES[change], new_weights)
-    if resets:
-        changed.reset_prefix_cache()
+    def serve(engine, prompt, hit_tokens, lora):
+        twin = edited_twin if engine is edited else steady_twin
+        twin.reset_prefix_cache()
+        cold = twin.generate(prompt, lora=lora, **BRIEFLY)
+        before = engine.counts()
+        assert_same_answer(cold, engine.generate(prompt, lora=lora, **BRIEFLY))
+        assert (engine.counts() - before)["hit_tokens"] == hit_tokens
 
-    # A scheduler that saw no call still finds this one in the pool, and the worker refuses to load it.
-    assert_served(changed, OLD, new_answers[0], 0, failed_loads=int(change == "directly"))
-    assert_served(changed, BY_CHANGED, new_answers[2], 0)
-    assert_served(neighbour, BY_CHANGED, old_answers[2], 0)
-    if change == "reload_weights":
-        changed.reset_prefix_cache()
-        assert_served(changed, BY_CHANGED, new_answers[2], WHOLE)
-        assert not changed.messages("WARNING")
-        return
-    (warning,) = changed.messages("WARNING")
-    assert "weights have changed" in warning and "Restart" in warning
-    assert (changed.counts()["sharing"], neighbour.counts()["sharing"]) == (0, 1)
+    edits = list(itertools.product(ROUTES, ("embedding", "parameter", "buffer", "adapter")))
+    for turn, (route, kind) in enumerate(rng.sample(edits, len(edits))):
+        lora = adapter if kind == "adapter" else None
+        before, theirs, ours = (OLD[:6] + random_prompt(30, 100 + 3 * turn + each) for each in range(3))
+        serve(steady, before, 0, lora)
+        serve(edited, before, 32, lora)
+        serve(steady, theirs, 0, lora)
+        for engine in (edited, edited_twin):
+            engine.call(ROUTES[route], kind, turn)
+        serve(edited, theirs, 0, lora)
+        serve(edited, ours, 0, lora)
+        serve(steady, ours, 0, lora)
+        for engine in (edited, edited_twin):
+            engine.call(ROUTES[route], kind, turn)
+        if lora:
+            edited.call(lambda llm: llm.llm_engine.remove_lora(1))  # It gets its name back by being loaded again.
+    assert not steady.messages("WARNING")
+
+
+def test_a_call_to_an_engine_of_several_processes_gives_it_another_identity(start_engine, llama, tiny_model, pool_name):
+    other = tiny_model("llama", seed=1)
+    cold = start_engine(other).generate(OLD)
+    engine = start_engine(llama, {"pool": pool_name}, multiprocess=True)
+    engine.generate(OLD)
+    engine.call(lambda llm: llm.collective_rpc("reload_weights", kwargs={"weights_path": str(other.path)}))
+    for hit_tokens in (0, WHOLE):
+        engine.reset_prefix_cache()
+        assert_served(engine, OLD, cold, hit_tokens)
+    assert not engine.messages("WARNING")
+
+
+def _install_tensors(llm, old, lora):
+    """As a trainer does, under the id of an adapter that was loaded from other files."""
+    from vllm.lora.request import LoRARequest
+
+    manager = llm.llm_engine.model_executor.driver_worker.model_runner.lora_manager
+    tensors = manager._load_adapter(LoRARequest("any", 1, str(lora.path)))
+    manager._adapter_manager.remove_adapter(1)
+    manager._adapter_manager._add_adapter(tensors)
+    manager._adapter_manager.activate_adapter(1)
+
+
+def _patch_the_loader(llm, old, lora):
+    from vllm.lora.request import LoRARequest
+    from vllm.lora.worker_manager import WorkerLoRAManager
+
+    load = WorkerLoRAManager._load_adapter
+    WorkerLoRAManager._load_adapter = lambda manager, _: load(manager, LoRARequest("any", 1, str(lora.path)))
+    llm.llm_engine.remove_lora(1)
+    assert llm.llm_engine.add_lora(LoRARequest("adapter", 1, str(old.path)))
+
+
+@pytest.mark.parametrize("replace", [_install_tensors, _patch_the_loader])
+def test_an_adapter_with_a_trainers_tensors_gives_its_own_answer(
+    start_engine, llama, lora, pool_name, tmp_path, replace
+):
+    new = make_lora(tmp_path, seed=1)
+    plain = start_engine(llama, **LORA_OPTIONS)
+    before = plain.generate_batch([OLD, BY_CHANGED], lora=lora)
+    after = plain.generate_batch([OLD, BY_CHANGED], lora=Lora(new.path, "new", 2))
+    trained, neighbour = (start_engine(llama, {"pool": pool_name}, **LORA_OPTIONS) for _ in range(2))
+    assert_served(trained, OLD, before[0], 0, lora=lora)
+    trained.call(replace, lora, new)
+    trained.reset_prefix_cache()
+    assert_served(trained, OLD, after[0], 0, failed_loads=1, lora=lora)
+    assert_served(trained, BY_CHANGED, after[1], 0, lora=lora)
+    assert_served(neighbour, BY_CHANGED, before[1], 0, lora=lora)
+    assert_served(neighbour, OLD, before[0], WHOLE, lora=lora)
 
 
 def test_a_reset_or_a_look_at_unchanged_weights_keeps_sharing(start_engine, llama, pool_name):

@@ -23,14 +23,6 @@ def receive_from_files():
     IPCWeightTransferEngine.update_weights = update_weights
 
 
-def keep_linear_weights():
-    """Goes in `prepare`. As on a GPU, linear layers then keep their weights, and a bare `load_weights` works."""
-    from vllm import _custom_ops
-
-    _custom_ops._supports_onednn = False
-    receive_from_files()
-
-
 def transfer(llm, *folders, parts=("embed", "self_attn", "mlp", "norm", "lm_head")):
     """vLLM's weight-update calls. With several folders, each rank gets its own."""
     llm.collective_rpc("start_weight_update")
@@ -40,22 +32,11 @@ def transfer(llm, *folders, parts=("embed", "self_attn", "mlp", "norm", "lm_head
     llm.collective_rpc("finish_weight_update")
 
 
-def fail_halfway(llm, folder):
-    """The workers catch the error, since with several ranks vLLM would leave one for the next call."""
-
-    def update(worker):
-        worker.start_weight_update()
-        worker.update_weights({"folder": str(folder), "part": "embed"})
-        try:
-            worker.update_weights({"folder": "/no/such/folder", "part": ""})
-        except FileNotFoundError:
-            worker.weight_transfer_engine.finish_weight_update()
-
-    llm.collective_rpc(update)
-
-
-def load_one_by_one(llm, folder, part=""):
-    """From a trainer in the engine's own process."""
+def load_as_trl_does(llm, folder, part=""):
+    """One tensor after another, from a trainer in the engine's own process. Other ranks can only be called."""
+    if llm.llm_engine.vllm_config.parallel_config.tensor_parallel_size > 1:
+        load_in_workers(llm, folder, part)
+        return
     model = llm.llm_engine.model_executor.driver_worker.get_model()
     for item in read_tensors(folder, part):
         model.load_weights([item])

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 from vllm.lora.request import LoRARequest
 
-from mooncake_conn_plugins.common import files
-from mooncake_conn_plugins.vllm.scheduler import request_state
+from mooncake_conn_plugins.common.weights import files
+from mooncake_conn_plugins.vllm.scheduler import admission
 from tests.plugins.rig import prompt
 from tests.plugins.support import assert_nothing_left, faults, hit, only_warning, segments
 
@@ -30,7 +30,7 @@ def slow_disk(monkeypatch):
         return digest_files(paths)
 
     monkeypatch.setattr(files, "digest_files", digest)
-    monkeypatch.setattr(request_state, "MAX_DIGEST_SECONDS", 60)
+    monkeypatch.setattr(admission, "MAX_DIGEST_SECONDS", 60)
     yield disk
     disk.gate.set()
 
@@ -54,7 +54,7 @@ def test_a_fresh_adapter_is_read_once_while_other_requests_run(make_engine, lora
 def test_a_request_stops_waiting_for_files_that_hang(make_engine, lora, slow_disk, pool_name, monkeypatch):
     engine = make_engine(lora=True)
     with monkeypatch.context() as patch:
-        patch.setattr(request_state, "MAX_DIGEST_SECONDS", 0.01)
+        patch.setattr(admission, "MAX_DIGEST_SECONDS", 0.01)
         assert hit(engine, prompt(40), lora=lora) == 0
     assert faults(engine) == {"unshared_requests adapter": 1} and "to read" in only_warning(engine)
     assert segments(pool_name) == []

@@ -1,85 +1,132 @@
 """The holes in vLLM's hashes: weights and adapters that change under the same name."""
 
+import queue
 from unittest import mock
 
 import pytest
 import torch
 from vllm.lora.request import LoRARequest
+from vllm.v1.engine.core import EngineCore
 
-from mooncake_conn_plugins.common.checksums import Checksums
-from mooncake_conn_plugins.vllm.worker import weight_monitor
+from mooncake_conn_plugins.common.weights import live_digest
+from mooncake_conn_plugins.vllm.scheduler import weight_gate
 from tests.plugins.rig import prompt
+from tests.plugins.rig import worker as rig_worker
 from tests.plugins.support import faults, gauges, hit, only_warning, segments, serve
 
 
 def nudge(model):
-    with torch.no_grad():
-        model.weight.data[2, 3] += 1
+    model.weight.data[200, 3] += 1
 
 
-def replace_parameter(model):
-    model.weight = torch.nn.Parameter(model.weight + 1)
+@pytest.fixture
+def make_server(make_engine, monkeypatch):
+    """An engine whose core has a process of its own, as under `vllm serve`."""
+
+    def make(**options):
+        with monkeypatch.context() as patch:
+            patch.setattr(EngineCore, "input_queue", queue.Queue(), raising=False)
+            return make_engine(**options)
+
+    return make
 
 
-CHANGES = {
-    "reload_weights": lambda worker: worker.reload_weights(),
-    "apply_model": lambda worker: worker.apply_model(nudge),
-    "in place": lambda worker: nudge(worker.model),
-    "replaced": lambda worker: replace_parameter(worker.model),
-}
+@pytest.fixture
+def digests():
+    with mock.patch.object(live_digest, "digest_tensors", side_effect=live_digest.digest_tensors) as spy:
+        yield spy
+
+
+def call(engine, method, *args):
+    with engine.active():
+        return engine.core.model_executor.collective_rpc(method, args=args)
 
 
 @pytest.mark.parametrize("resets", [True, False])
-@pytest.mark.parametrize("change", CHANGES)
-def test_an_engine_whose_weights_change_leaves_its_namespace(make_engine, pool_name, change, resets):
-    changing, steady = make_engine(tp=2), make_engine(tp=2)
+def test_an_edit_of_one_rank_while_idle_gets_a_name_of_its_own(make_engine, resets):
+    changing, steady, twin = (make_engine(tp=2) for _ in range(3))
     serve(changing, prompt(20, seed=9))
     serve(steady, prompt(40))
-    num_segments = len(segments(pool_name))
-    for worker in changing.workers:
-        CHANGES[change](worker)
+    for engine in (changing, twin):
+        nudge(engine.workers[1].model)
     if resets:
         changing.reset_prefix_cache()
     assert [serve(changing, prompt(40, seed)).reused for seed in range(2)] == [0, 0]
-    assert (len(segments(pool_name)), gauges(changing)["sharing"]) == (num_segments, 0)
-    (warning,) = changing.messages("WARNING")
-    assert "weights have changed" in warning
     assert [hit(steady, prompt(40, seed)) for seed in range(2)] == [32, 0]
+    assert [hit(twin, prompt(40, seed)) for seed in range(2)] == [32, 32]
+    assert "first of all in weight" in changing.messages("INFO")[-1] and not changing.messages("WARNING")
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda model: model.register_forward_hook(print),
-        lambda model: model.register_buffer("cos_sin_cache", torch.ones(4)),
-        lambda model: setattr(model, "forward", print),
-    ],
-    ids=["hook", "buffer", "forward"],
-)
-def test_a_change_to_more_than_parameters_stops_sharing_too(make_engine, pool_name, change):
-    engine = make_engine()
-    engine.workers[0].apply_model(change)
-    assert (hit(engine, prompt(40)), segments(pool_name), gauges(engine)["sharing"]) == (0, [], 0)
+@pytest.mark.every_release
+def test_an_edit_during_a_pause_is_seen_before_the_request_goes_on(make_engine):
+    engine = make_engine(max_batch_tokens=32)
+    engine.add(prompt(100))
+    engine.step()
+    with engine.active():
+        engine.core.pause_scheduler(mode="keep", clear_cache=False)
+        nudge(engine.workers[0].model)
+        engine.core.resume_scheduler()
+    engine.run()
+    assert hit(make_engine(), prompt(100)) == 32
 
 
-def test_a_reset_finds_a_change_that_sampling_misses(make_engine, monkeypatch):
-    monkeypatch.setattr(weight_monitor, "NUM_SAMPLED_BYTES", 1)
-    engine = make_engine()
-    serve(engine, prompt(40))
+@pytest.mark.every_release
+def test_a_plain_server_reads_its_weights_only_after_an_unknown_call(make_server, adapter, digests):
+    engine = make_server(lora=True)
+    digests.reset_mock()
+    for expected in (0, 32):
+        assert [hit(engine, prompt(40), lora=each) for each in (None, adapter(None if expected else "a"))] == [
+            expected
+        ] * 2
+        with engine.active():
+            engine.core.sleep(level=1)
+            engine.core.wake_up()
+    assert digests.call_count == 0
+    call(engine, "get_model")
+    assert [hit(engine, prompt(40)) for _ in range(2)] == [32, 32]
+    assert digests.call_count == 2  # The adapter's slot, and the model.
+
+
+@pytest.mark.parametrize("cause", ["function", "worker_extension_cls"])
+def test_a_server_that_can_run_a_users_code_checks_after_each_idle_spell(make_server, cause):
+    engine = make_server(engine_args={} if cause == "function" else {cause: "trainer.Extension"})
+    if cause == "function":
+        call(engine, "apply_model", callable)
+    assert [hit(engine, prompt(40)) for _ in range(2)] == [0, 32]
+    serve(make_server(), prompt(40, seed=1))
     nudge(engine.workers[0].model)
+    assert serve(engine, prompt(40, seed=1)).reused == 0
+
+
+@pytest.mark.parametrize("options", [{"offload_group_size": 2}, {}], ids=["prefetching", "experts across ranks"])
+def test_weights_that_one_engine_cannot_digest_share_until_an_unknown_call(make_server, options):
+    engine = make_server(engine_args=options)
+    engine.config.parallel_config.data_parallel_size = 1 if options else 2
+    assert [hit(engine, prompt(40)) for _ in range(2)] == [0, 32]
+    call(engine, "get_model")
     assert (hit(engine, prompt(40)), gauges(engine)["sharing"]) == (0, 0)
+    assert "cannot be identified" in only_warning(engine)
 
 
-def test_a_reset_pays_for_its_own_check_unless_the_weights_may_be_asleep(make_engine):
+def test_a_hook_keeps_the_engine_out_for_as_long_as_it_is_there(make_engine, pool_name):
+    engine = make_engine()
+    hook = engine.workers[0].model.register_forward_hook(print)
+    assert (hit(engine, prompt(40)), segments(pool_name), gauges(engine)["sharing"]) == (0, [], 0)
+    assert "the hooks of" in only_warning(engine)
+    hook.remove()
+    assert [hit(engine, prompt(40)) for _ in range(2)] == [0, 32]
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyError])
+def test_a_check_that_fails_costs_one_warning_and_no_request(make_engine, digests, monkeypatch, error):
+    monkeypatch.setattr(weight_gate, "RETRY_SECONDS", 0)
     engine = make_engine()
     serve(engine, prompt(40))
-    with mock.patch.object(Checksums, "hold", autospec=True, side_effect=Checksums.hold) as spy:
-        for expected in ((1, 1), (1, 2)):
-            engine.reset_prefix_cache()
-            after_reset = spy.call_count
-            assert serve(engine, prompt(40)).hit == 32
-            assert (after_reset, spy.call_count) == expected
-            engine.workers[0].sleep()
+    with monkeypatch.context() as patch:
+        patch.setattr(digests, "side_effect", error)
+        assert [hit(engine, prompt(60)) for _ in range(2)] == [0, 0]
+    assert "cannot be identified" in only_warning(engine)
+    assert hit(engine, prompt(60)) == 32
 
 
 def test_a_reset_a_sleep_or_a_look_at_unchanged_weights_keeps_sharing(make_engine):
@@ -101,37 +148,6 @@ def test_a_reset_of_the_connector_says_once_that_the_pool_stays(make_engine, poo
     assert f"leaves pool '{pool_name}' as it is" in message
     assert f"`mooncake-conn clear --pool {pool_name}`" in message
     assert hit(engine, prompt(40)) == 32
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda weight: weight.copy_(weight[[1, 0, 2, 3]]),
-        lambda weight: weight.copy_(weight[:, [2, 3, 0, 1]]),
-        lambda weight: weight[:2, 1].neg_(),
-    ],
-    ids=["rows swapped", "columns swapped", "two signs"],
-)
-def test_a_change_that_keeps_the_sum_of_the_bytes_is_noticed(make_engine, monkeypatch, change):
-    monkeypatch.setattr(weight_monitor, "NUM_SAMPLED_PARAMETERS", 0)
-    engine = make_engine()
-    serve(engine, prompt(40))
-    change(engine.workers[0].model.weight.data)
-    assert (hit(engine, prompt(40)), gauges(engine)["sharing"]) == (0, 0)
-
-
-@pytest.mark.parametrize("is_changed", [False, True])
-def test_a_check_without_memory_skips_its_steps_jobs_and_runs_again(make_engine, is_changed):
-    engine = make_engine()
-    serve(engine, prompt(40))
-    if is_changed:
-        engine.workers[0].model.register_forward_hook(print)  # Only the whole check can see this.
-    with mock.patch.object(Checksums, "hold", side_effect=torch.OutOfMemoryError):
-        assert hit(engine, prompt(60)) == 0
-    assert faults(engine) == {"failed_loads unchecked": 1, "skipped_saves unchecked": 1}
-    assert "no memory to check the weights" in only_warning(engine)
-    assert (serve(engine, prompt(20, seed=1)).hit, gauges(engine)["sharing"]) == (0, int(not is_changed))
-    assert hit(engine, prompt(60)) == (0 if is_changed else 32)
 
 
 @pytest.fixture
@@ -197,3 +213,34 @@ def test_an_adapter_without_files_is_served_without_the_cache(make_engine, pool_
     (warning,) = engine.messages("WARNING")
     assert "/no/such\\nadapter" in warning
     assert (segments(pool_name), faults(engine)) == ([], {"unshared_requests adapter": 2})
+
+
+def swap_the_object(manager):
+    manager._adapter_manager.adapters[1] = rig_worker.LoraModel()
+
+
+ADAPTER_EDITS = {
+    "another object": swap_the_object,
+    "a tensor": lambda manager: manager._adapter_manager.adapters[1].loras["layer"].add_(1),
+    "its slot": lambda manager: manager._adapter_manager.modules["layer"].lora_a_stacked[0][1].add_(1),
+}
+
+
+@pytest.mark.parametrize("edit", ADAPTER_EDITS)
+def test_an_edited_adapter_loses_its_name_until_it_is_loaded_again(make_engine, adapter, edit):
+    engine = make_engine(lora=True)
+    other = adapter("other", folder="b", name="b", number=2)
+    for each in (adapter("old"), other):
+        serve(engine, prompt(40), lora=each)
+    ADAPTER_EDITS[edit](engine.workers[0].model_runner.lora_manager)
+    assert [hit(engine, prompt(40, seed), lora=adapter()) for seed in range(2)] == [0, 0]
+    assert hit(engine, prompt(40), lora=other) == 32
+    assert [hit(engine, prompt(40, seed), lora=adapter(load_inplace=True)) for seed in range(2)] == [32, 0]
+
+
+def test_an_adapter_from_a_users_loader_has_no_name(make_engine, adapter, monkeypatch):
+    serve(make_engine(lora=True), prompt(40), lora=adapter("old"))
+    engine = make_engine(lora=True)
+    monkeypatch.setattr(rig_worker.LoraManager, "_load_adapter", lambda *_: rig_worker.LoraModel())
+    assert hit(engine, prompt(40), lora=adapter()) == 0
+    assert faults(engine) == {"failed_loads adapter": 1}

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 import vllm
 from vllm.config import KVEventsConfig, LoRAConfig, MultiModalConfig
+from vllm.lora.request import LoRARequest
 from vllm.v1.core.kv_cache_manager import KVCacheManager
-from vllm.v1.engine.core import EngineCore
 
 from mooncake_conn_plugins.vllm import compat, patches
 from mooncake_conn_plugins.vllm.connector import MooncakeShmConnector
-from tests.plugins.rig import worker
+from tests.plugins.rig import RELEASE, worker
 from tests.plugins.support import assert_serves_without_the_cache, only_warning, segments
 
 pytestmark = pytest.mark.every_release
@@ -20,6 +20,8 @@ pytestmark = pytest.mark.every_release
 TABLE = {name: entry for name, entry in vars(patches).items() if name.isupper() and hasattr(entry, "owner")}
 if not compat.RESERVES_FOR_PARKED:
     del TABLE["PARKED_RESERVATIONS"]
+if RELEASE < 35:
+    del TABLE["LORA_EMBEDDINGS"]
 ROOT = Path(vllm.__file__).parent.parent
 
 
@@ -71,23 +73,10 @@ def test_vllms_own_objects_have_each_field():
 
 
 WRAPPED = [
-    (owner, name)
-    for owner, methods in (
-        (worker.Worker, patches.WORKER_REPLACES_MODEL),
-        (worker.Worker, patches.WORKER_STARTS_UPDATE),
-        (worker.Worker, patches.WORKER_UPDATES_WEIGHTS),
-        (worker.Worker, patches.WORKER_FINISHES_UPDATE),
-        (worker.Worker, patches.WORKER_SPOILS_WEIGHTS),
-        (worker.Worker, patches.WORKER_MAY_CHANGE_WEIGHTS),
-        (worker.Worker, patches.WORKER_SLEEPS),
-        (worker.Worker, patches.WORKER),
-        (worker.ModelRunner, patches.RUNNER_REPLACES_MODEL),
-        (worker.ModelRunner, patches.RUNNER_RELOADS_WEIGHTS),
-        (worker.Model, patches.MODEL_LOADS_WEIGHTS),
-        (worker.LoraManager, patches.LOAD_ADAPTER),
-    )
-    for name in methods.names
-    if name in vars(owner)
+    (worker.Worker, "get_model"),
+    (worker.Worker, "get_draft_model"),
+    (worker.LoraManager, "add_adapter"),
+    (worker.AdapterManager, "list_adapters"),
 ]
 
 
@@ -111,10 +100,12 @@ def test_a_scheduler_that_keeps_its_cache_manager_to_itself_does_not_share(make_
     assert_serves_without_the_cache(make_engine(), pool_name, "KV cache manager")
 
 
-def test_a_core_that_lacks_its_call_to_workers_does_not_share(make_engine, pool_name, monkeypatch):
-    monkeypatch.setattr(patches, "CALL_WORKERS", patches.CALL_WORKERS._replace(names=("renamed",)))
-    assert not hasattr(EngineCore, "renamed")
-    assert_serves_without_the_cache(make_engine(), pool_name, "has no EngineCore.renamed")
+def test_a_wrapped_method_does_not_hide_a_later_patch_of_its_class(make_engine, monkeypatch):
+    engine = make_engine(lora=True)
+    monkeypatch.setattr(worker.LoraManager, "add_adapter", lambda manager, request: "the user's")
+    monkeypatch.setattr(KVCacheManager, "allocate_slots", lambda manager, request: "the user's")
+    assert engine.workers[0].model_runner.lora_manager.add_adapter(LoRARequest("a", 1, "a")) == "the user's"
+    assert engine.scheduler.kv_cache_manager.allocate_slots(None) == "the user's"
 
 
 @pytest.mark.parametrize(
@@ -125,9 +116,7 @@ def test_a_core_that_lacks_its_call_to_workers_does_not_share(make_engine, pool_
         "EVENT_METADATA",
         "LORA_MANAGER",
         "VERDICT_SETTINGS",
-        "REBUILD",
-        "RESET_ENCODER_CACHE",
-        "EXECUTOR_CALLS_WORKERS",
+        "CALL_WORKERS",
         "WAITING_BLOCKS",
         *(name for name in TABLE if name.endswith("RESERVATIONS")),
     ],

@@ -108,7 +108,7 @@ def test_salts_media_and_embeddings_never_cross(make_engine):
         {"tokens": prompt(40), "media": [Media(4, 20, "cat")]},
         {"tokens": prompt(40), "media": [Media(4, 20, "dog")]},
         {"tokens": None, "embeddings": torch.ones(40, 64)},
-        {"tokens": None, "embeddings": torch.zeros(40, 64)},
+        {"tokens": None, "embeddings": -torch.ones(40, 64)},
     ]
     assert {hit(first, **each) for each in inputs} == {0}
     assert {hit(second, **each) for each in inputs} == {32}
@@ -126,7 +126,7 @@ def test_media_named_by_a_counter_never_share(make_engine, pool_name):
     assert hit(second, prompt(100), media=[Media(40, 20, "dog", identifier="0-image-0")]) == 32
     assert len(segments(pool_name)) == 2
     (warning,) = first.messages("WARNING")
-    assert "names media by a counter" in warning and "--enable-prefix-caching" in warning
+    assert "not named by its content" in warning and "--enable-prefix-caching" in warning
     assert faults(first) == {"unshared_requests media": 2}
 
 

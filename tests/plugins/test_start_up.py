@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -119,6 +120,18 @@ def test_long_rope_follows_the_longest_sequence(make_engine):
     assert "--max-model-len" in only_warning(engines[2])
 
 
+def test_long_rope_is_followed_for_each_kind_of_layer():
+    def switches(max_model_len):
+        ropes = {
+            kind: {"rope_type": "longrope", "original_max_position_embeddings": length}
+            for kind, length in (("sliding_attention", 256), ("full_attention", 512))
+        }
+        config = SimpleNamespace(hf_text_config=SimpleNamespace(rope_parameters=ropes), max_model_len=max_model_len)
+        return fingerprint._long_rope(config, None)
+
+    assert [switches(length) for length in (256, 512, 1024)] == [False, [True, False], True]
+
+
 def test_other_weights_miss_without_a_warning(make_engine):
     first, second = make_engine(), make_engine(weights=1)
     assert (hit(first, prompt(40)), hit(second, prompt(40)), second.messages("WARNING")) == (0, 0, [])
@@ -155,11 +168,14 @@ def test_an_unknown_kind_of_cache_is_told_of(make_engine, pool_name, monkeypatch
     assert_serves_without_the_cache(make_engine(shape="sliding"), pool_name, "SlidingWindow", "not supported")
 
 
-def test_a_dead_neighbour_is_not_warned_of(make_engine):
-    first = make_engine(dtype="bfloat16")
+def test_after_a_rollout_the_line_names_what_differs_from_the_stored_blocks(make_engine):
+    first = make_engine()
     hit(first, prompt(40))
     first.close()
-    assert make_engine().messages("WARNING") == []
+    second = make_engine(engine_args={"hf_overrides": {"eos_token_id": 7}})
+    (line,) = second.messages()
+    assert "0 blocks already there" in line and second.messages("WARNING") == []
+    assert "cannot use 2 blocks of an earlier engine" in line and "eos_token_id is 7 here and 2 there" in line
 
 
 @pytest.mark.parametrize("is_nested", [False, True])

@@ -7,11 +7,9 @@ import random
 import re
 import threading
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
 import torch
-from safetensors.torch import save_file
 from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.checkpoint_weight_patch import (
     CheckpointWeightPatch,
@@ -20,7 +18,6 @@ from vllm.model_executor.model_loader.checkpoint_weight_patch import (
 
 from mooncake_conn import Pool
 from mooncake_conn.pool.records import read_records
-from mooncake_conn_plugins.vllm import compat
 from tests.cli.program import Program
 from tests.plugins.rig import Media, multi_connector, prompt, training
 from tests.plugins.rig.training import NAMES, tensors, write_checkpoint
@@ -99,19 +96,28 @@ UPDATES = {
 }
 
 
-def test_reloaded_files_share_with_an_engine_that_started_on_them(make_replica, tmp_path):
-    started, reloaded, old = make_replica(weights=1), make_replica(tp=2), make_replica()
+def test_known_files_share_with_an_engine_that_started_on_them_however_they_arrive(make_replica, tmp_path):
+    started, reloaded, old = make_replica(weights=1), make_replica(), make_replica()
     assert [hit(each, prompt(40)) for each in (started, reloaded, old)] == [0, 0, 32]
     update(reloaded, tensors(5))
     sleep_deeply(reloaded)
     call(reloaded, "reload_weights", weights_path=write_checkpoint(tmp_path, 1))
     assert [hit(reloaded, prompt(40, seed)) for seed in range(2)] == [32, 0]
-    assert [hit(each, prompt(40, seed=1)) for each in (started, old)] == [32, 0]
+    assert [hit(each, prompt(40, seed=1)) for each in (started, make_replica(weights=1, tp=2), old)] == [32, 32, 0]
+    update(old, tensors(1))
+    assert hit(old, prompt(40)) == 32
     assert not reloaded.messages("WARNING")
 
 
-def test_a_full_update_shares_whatever_came_before_and_however_it_arrives(make_replica):
-    first, second = make_replica(weights=7), make_replica(tp=2, **DUMMY)
+def test_a_name_that_a_user_vouched_for_does_not_pass_to_other_engines(make_replica):
+    vouching, updated = make_replica(weights=1, settings={"model_id": "v1"}), make_replica()
+    update(updated, tensors(1))
+    assert [hit(each, prompt(40)) for each in (vouching, updated, updated)] == [0, 0, 32]
+
+
+@pytest.mark.parametrize("options", [{}, {"tp": 2}, {"shape": "mla"}], ids=str)
+def test_a_full_update_shares_whatever_came_before_and_however_it_arrives(make_replica, options):
+    first, second = make_replica(**options, weights=7), make_replica(**options, **DUMMY)
     assert (hit(second, prompt(40)), gauges(second)["sharing"]) == (0, 0)
     for version, apply in enumerate(UPDATES.values(), start=1):
         update(first, tensors(version))
@@ -124,8 +130,8 @@ def test_a_full_update_shares_whatever_came_before_and_however_it_arrives(make_r
     assert (first.messages("WARNING"), len(second.messages("WARNING")), faults(second)) == ([], 1, {})
 
 
-def test_a_partial_update_shares_only_on_top_of_the_same_files(make_replica):
-    first, second, stranger = make_replica(), make_replica(tp=2), make_replica(weights=9)
+def test_a_partial_update_shares_only_on_top_of_the_same_weights(make_replica):
+    first, second, stranger = make_replica(), make_replica(), make_replica(weights=9)
     for engine in (first, stranger):
         call(engine, "load_weights", tensors(1, ["q", "norm"]))
     call(second, "load_weights", tensors(2, ["q"]))
@@ -135,177 +141,47 @@ def test_a_partial_update_shares_only_on_top_of_the_same_files(make_replica):
     assert [hit(each, prompt(40, seed=1)) for each in (first, second, stranger)] == [0, 32, 0]
 
 
-def fail_halfway(engine, _):
+def fail_halfway(engine):
     call(engine, "start_weight_update")
     with pytest.raises(KeyError):
-        call(engine, "update_weights", [*tensors(1), ("unknown", torch.ones(1))])
+        call(engine, "update_weights", [*tensors(2, ["norm"]), ("unknown", torch.ones(1))])
     call(engine, "finish_weight_update")
 
 
-def patch_sparsely(engine, _):
+def patch_sparsely(engine):
     patch = CheckpointWeightPatch("norm", (4, 8), torch.float32, torch.ones(1), torch.tensor([3]))
     directly(engine, lambda model: load_checkpoint_weight_patches(model, [patch]))
-
-
-def refill_one_buffer(engine, _):
-    buffer = torch.empty(4, 8)
-    for worker in engine.workers:
-        worker.reload_weights(weights_iterator=((name, buffer.copy_(tensor)) for name, tensor in tensors(1)))
-
-
-def use_another_engine(engine, _):
-    for worker in engine.workers:
-        worker.weight_transfer_engine = object()
-    update(engine, tensors(1))
-    for worker in engine.workers:
-        worker.weight_transfer_engine = training.IPCWeightTransferEngine()
 
 
 def edit(model):
     model.fused.weight.data[-1, 3] += 1
 
 
-def load_then_edit(model):
-    model.load_weights(tensors(1))
-    edit(model)
-
-
-def edit_then_load(model):
-    edit(model)
-    model.load_weights(tensors(1, ["q"]))
-
-
-def edit_before_the_finish(engine, _):
-    call(engine, "start_weight_update")
-    call(engine, "update_weights", tensors(1))
-    directly(engine, edit)
-    call(engine, "finish_weight_update")
-
-
-def load_with_derived_state(engine, _):
-    with pytest.MonkeyPatch.context() as patch:
-        for worker in engine.workers:
-            patch.setattr(worker.model.fused, "quant_method", object(), raising=False)
-        call(engine, "load_weights", tensors(1))
-
-
-DOUBTS = {
-    "a part of a layer": lambda engine, _: update(engine, tensors(1, ["q", "norm"])),
-    "only a bias": lambda engine, _: update(engine, tensors(1, ["bias"])),
-    "a layer in two updates": lambda engine, _: [rebuild_by_hand(engine, tensors(1, part)) for part in ("q", "kv")],
-    "a tensor twice": lambda engine, _: update(engine, tensors(1, ["q"]), tensors(1, ["q", "bias", "k", "v", "norm"])),
-    "an incomplete checkpoint": lambda engine, path: call(
-        engine, "reload_weights", weights_path=write_checkpoint(path, 1, NAMES[:-1])
-    ),
+ODD_CHANGES = {
+    "only a bias": lambda engine: update(engine, tensors(2, ["bias"])),
     "a failure": fail_halfway,
     "a sparse patch": patch_sparsely,
-    "kernel format": lambda engine, _: call(
+    "kernel format": lambda engine: call(
         engine, "reload_weights", weights_iterator=[("norm.weight", torch.ones(4, 8))], is_checkpoint_format=False
     ),
-    "ranks that disagree": lambda engine, _: update(engine, {0: tensors(1), 1: tensors(2)}),
-    "one rank alone": lambda engine, _: engine.workers[1].load_weights(tensors(2)),
-    "a level 2 sleep": lambda engine, _: (sleep_deeply(engine), update(engine, tensors(1, ["norm"]))),
-    "a refilled buffer": refill_one_buffer,
-    "another transfer engine": use_another_engine,
-    "an edit after a load": lambda engine, _: directly(engine, load_then_edit),
-    "an edit before a load": lambda engine, _: directly(engine, edit_then_load),
-    "an edit before the finish": edit_before_the_finish,
-    "derived state": load_with_derived_state,
+    "ranks that disagree": lambda engine: update(engine, {0: tensors(1), 1: tensors(2)}),
+    "one rank alone": lambda engine: engine.workers[1].load_weights(tensors(2, ["q"])),
+    "a level 2 sleep": lambda engine: (sleep_deeply(engine), update(engine, tensors(1, ["norm"]))),
+    "an edit": lambda engine: directly(engine, edit),
 }
 
 
-def test_any_doubt_keeps_the_engine_out_until_a_full_update(make_replica, pool_name, tmp_path):
-    engine, neighbour = make_replica(tp=2), make_replica()
-    update(neighbour, tensors(1))
+def test_any_odd_change_parts_the_engine_from_its_neighbour_until_a_full_update(make_replica):
+    engine, neighbour = make_replica(tp=2), make_replica(tp=2)
+    for each in (engine, neighbour):
+        update(each, tensors(1))
     serve(neighbour, prompt(40))
-    num_segments = len(segments(pool_name))
-    for name, doubt in DOUBTS.items():
-        doubt(engine, tmp_path)
-        assert (hit(engine, prompt(70)), len(segments(pool_name))) == (0, num_segments), name
-        with Pool(pool_name) as pool:
-            problems = [each.engine["problem"] for each in read_records(pool._store.attach()) if each.is_live]
-        assert sum("cannot be identified" in str(each) for each in problems) == 1, name
+    for seed, (name, change) in enumerate(ODD_CHANGES.items(), start=1):
+        change(engine)
+        assert [hit(engine, prompt(40, each)) for each in (0, seed)] == [0, 0], name
+        assert hit(neighbour, prompt(40, seed)) == 0, name
         update(engine, tensors(1))
         assert hit(engine, prompt(40)) == 32, name
-    warnings = engine.messages("WARNING")
-    assert len(warnings) == len(set(warnings)) > 8
-
-
-def test_what_a_reload_may_not_renew_keeps_the_engine_out(make_replica):
-    engine, started = make_replica(), make_replica()
-    serve(started, prompt(40))
-    (worker,) = engine.workers
-    layer = worker.model.fused
-    experts = SimpleNamespace(unquantized_backend=SimpleNamespace(name="FLASHINFER_TRTLLM"))
-    cases = [
-        (worker.config.model_config, "quantization", "fp8", 0),
-        (type(worker.config.model_config), "use_mla", True, 0),
-        (worker.model, "quant_method", experts, 0),
-        (worker.model, "quant_method", SimpleNamespace(old_quant_method=experts), 0),
-        (layer, "joined_gates", layer.weight.clone(), 0),
-        (layer, "view", layer.weight.data[1:], 32),
-        (layer, "process_weights_after_loading", lambda: None, 32 * compat.reload_runs_model_hooks()),
-    ]
-    for owner, name, value, num_hit_tokens in cases:
-        call(engine, "reload_weights")
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(owner, name, value, raising=False)
-            assert hit(engine, prompt(40)) == num_hit_tokens, name
-    assert any("keeps the tensor fused.joined_gates" in each for each in engine.messages("WARNING"))
-
-
-def test_a_norm_without_a_weight_does_not_keep_the_engine_out(make_replica, monkeypatch):
-    class WithPlainNorm(training.Model):
-        def __init__(self, *args):
-            super().__init__(*args)
-            self.plain_norm = torch.nn.Module()
-            self.plain_norm.has_weight = False
-            self.plain_norm.weight = torch.ones(8)
-
-    monkeypatch.setattr(training, "Model", WithPlainNorm)
-    engine = make_replica()
-    update(engine, tensors(1))
-    assert [hit(engine, prompt(40)) for _ in range(2)] == [0, 32]
-
-
-def test_attention_sinks_need_more_than_load_weights(make_replica):
-    engine = make_replica()
-    engine.workers[0].model.norm.impl = SimpleNamespace(sinks=torch.ones(4))
-    call(engine, "load_weights", tensors(1))
-    assert [hit(engine, prompt(40)) for _ in range(2)] == [0, 0]
-    update(engine, tensors(1))
-    assert [hit(engine, prompt(40)) for _ in range(2)] == [0, 32]
-
-
-def test_files_must_agree_on_the_tensors_that_vllm_tied_at_its_start(make_replica, monkeypatch, tmp_path):
-    def record_then_tie(model, record=reload.record_metadata_for_reloading):
-        record(model)
-        model.norm.weight = model.other.weight
-
-    class Retied(training.Model):
-        def __init__(self, *args):
-            super().__init__(*args)
-            self.other = torch.nn.Module()
-            self.other.weight = torch.nn.Parameter(torch.zeros(4, 8), requires_grad=False)
-
-        def load_weights(self, weights):
-            for name, tensor in weights:
-                if name == "other":
-                    self.other.weight.weight_loader(self.other.weight, tensor)
-                else:
-                    super().load_weights([(name, tensor)])
-
-    monkeypatch.setattr(training, "Model", Retied)
-    monkeypatch.setattr(reload, "record_metadata_for_reloading", record_then_tie)
-    engine = make_replica()
-    engine.workers[0].config.model_config.word_embeddings_untied_by_checkpoint = True
-    for version, other_version, num_hit_tokens in ((1, 1, 32), (2, 2, 32), (3, 3, 32), (4, 5, 0)):
-        path = tmp_path / f"files-{version}"
-        path.mkdir()
-        save_file(dict(tensors(version), other=dict(tensors(other_version))["norm"]), path / "model.safetensors")
-        call(engine, "reload_weights", weights_path=str(path))
-        assert [hit(engine, prompt(40)) for _ in range(2)] == [0, num_hit_tokens]
-    assert "overwrote each other" in only_warning(engine)
 
 
 def test_status_and_doctor_follow_an_update(make_replica, pool_name):
@@ -330,21 +206,9 @@ def test_status_and_doctor_follow_an_update(make_replica, pool_name):
     assert re.findall(r"^ok +(\d) engine", doctor(), re.MULTILINE) == ["2"]
 
 
-def test_an_unfinished_update_shares_nothing(make_replica, pool_name):
-    engine = make_replica()
-    call(engine, "start_weight_update")
-    call(engine, "update_weights", tensors(1))
-    assert (hit(engine, prompt(40)), segments(pool_name)) == (0, [])
-    assert "not finished" in only_warning(engine)
-    call(engine, "finish_weight_update")
-    assert [hit(engine, prompt(40)) for _ in range(2)] == [0, 32]
-
-
-@pytest.mark.parametrize("kind", ["drafter", "other connector"])
-def test_an_engine_with_other_sources_of_kv_stays_out(make_replica, pool_name, pool_dir, kind):
+def test_an_engine_with_another_connector_stays_out(make_replica, pool_name, pool_dir):
     pools = [{"pool": pool_name, "directory": str(pool_dir)}, {"pool": pool_name}]
-    connector = multi_connector(*(("MooncakeShmConnector", each) for each in pools))
-    engine = make_replica(**({"speculation": "eagle"} if kind == "drafter" else {"connector": connector}))
+    engine = make_replica(connector=multi_connector(*(("MooncakeShmConnector", each) for each in pools)))
     update(engine, tensors(1))
     assert (engine.generate(prompt(40)).reused, segments(pool_name)) == (0, [])
     assert any("cannot be identified" in each for each in engine.messages("WARNING"))
@@ -373,17 +237,6 @@ def test_without_a_reset_only_requests_that_miss_vllms_own_cache_share(make_repl
     assert [hit(neighbour, prompt(100, seed)) for seed in range(2)] == [64, 96]
     assert faults(engine) == {"unshared_requests weights": 1}
     assert "Reset the prefix cache" in only_warning(engine)
-
-
-def test_an_update_that_the_scheduler_did_not_see_fails_one_load(make_replica):
-    engine, old, new = make_replica(), make_replica(), make_replica()
-    serve(engine, prompt(20, seed=9))
-    serve(old, prompt(40))
-    update(new, tensors(1))
-    UPDATES["directly"](engine, tensors(1))
-    assert serve(engine, prompt(70)).reused == 0
-    assert faults(engine)["failed_loads off"] == 1
-    assert [hit(each, prompt(70)) for each in (old, new)] == [32, 64]
 
 
 @pytest.mark.parametrize("clears", [True, False])
@@ -435,7 +288,7 @@ def test_a_load_in_flight_is_not_built_upon(make_replica, use_staging):
 
 
 def test_a_pause_during_a_load_lets_the_request_load_under_the_new_weights(make_replica, use_staging):
-    old, new = make_replica(), make_replica()
+    old, new = make_replica(), make_replica(tp=2)
     serve(old, prompt(40))
     update(new, tensors(1))
     serve(new, prompt(70))
@@ -480,7 +333,7 @@ def test_media_are_not_shared_until_the_encoder_cache_is_reset(make_replica):
     assert [hit(engine, prompt(40), media=media) for _ in range(2)] == [0, 0]
     assert [hit(engine, prompt(40)) for _ in range(2)] == [0, 32]
     serve(engine, prompt(40), media=media)
-    engine.scheduler.reset_encoder_cache()
+    engine.core.reset_encoder_cache()
     assert serve(engine, prompt(70), media=media).reused == 32  # vLLM's own KV of the old encoding.
     assert hit(neighbour, prompt(40), media=media) == 0
     assert hit(engine, prompt(70), media=media) == 32
@@ -514,18 +367,15 @@ def test_weights_that_another_engine_still_has_keep_their_place(make_replica):
 
 def take_a_random_turn(rng, engine, version, folders):
     """Returns whether the weights may have changed."""
-    kind = rng.choice(["update"] * 4 + ["files", "part", "doubt", "reset", "reset", "pause", "pause"])
+    kind = rng.choice(["update"] * 4 + ["files", "part", "odd", "reset", "reset", "pause", "pause"])
     if kind == "update":
         rng.choice(list(UPDATES.values()))(engine, tensors(version))
     elif kind == "files":
         call(engine, "reload_weights", weights_path=folders[version])
     elif kind == "part":
         rng.choice(list(UPDATES.values()))(engine, tensors(version, rng.sample(NAMES, rng.randint(1, 4))))
-    elif kind == "doubt":
-        name = rng.choice([each for each in DOUBTS if each != "a level 2 sleep"])
-        DOUBTS[name](engine, folders[-1])
-        if name == "one rank alone" or "edit" in name or name == "derived state":
-            call(engine, "apply_model", id)  # The documented way to make such a change known at once.
+    elif kind == "odd":
+        rng.choice([change for name, change in ODD_CHANGES.items() if name != "a level 2 sleep"])(engine)
     else:
         with engine.active(), contextlib.suppress(RuntimeError):  # vLLM refuses some resets.
             if kind == "pause":
@@ -534,13 +384,15 @@ def take_a_random_turn(rng, engine, version, folders):
                 set_strict(engine, True)
         engine.core.resume_scheduler()
         return False
+    if engine.scheduler.requests:
+        call(engine, "synchronize_device")  # In the middle of requests, only a call makes a direct edit known.
     return True
 
 
 @pytest.mark.parametrize("seed", range(NUM_SEEDS))
 def test_random_updates_resets_pauses_and_requests_give_no_wrong_byte(make_replica, either_copier, tmp_path, seed):
     rng = random.Random(seed)
-    folders = [*(write_checkpoint(tmp_path / str(each), each) for each in range(3)), tmp_path / "incomplete"]
+    folders = [write_checkpoint(tmp_path / str(each), each) for each in range(3)]
     engines = [make_replica(tp=2, max_batch_tokens=40, async_scheduling=each) for each in (False, True)]
     for turn in range(150):
         engine = rng.choice(engines)
@@ -558,7 +410,7 @@ def test_random_updates_resets_pauses_and_requests_give_no_wrong_byte(make_repli
     assert sum(counts(engine)["hit_tokens"] for engine in engines) > 0
 
     # Read all that was stored under the weights that the loop could name.
-    reader = make_replica()
+    reader = make_replica(tp=2)
     for version in range(3):
         for load in (
             lambda version=version: call(reader, "reload_weights", weights_path=folders[version]),

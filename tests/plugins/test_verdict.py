@@ -151,10 +151,8 @@ def test_a_set_up_that_cannot_share(make_engine, pool_name, monkeypatch, change,
 
 
 def test_a_configuration_that_we_did_not_see_being_built(make_engine, pool_name, monkeypatch):
-    change_in_workers(monkeypatch, lambda rank: delattr(rank.config.model_config, launch.USER_DISABLED_CACHING))
-    assert_serves_without_the_cache(make_engine(prefix_caching=False), pool_name, "Use --enable-prefix-caching")
-    engine = make_engine()
-    assert [hit(engine, prompt(40)) for _ in range(2)] == [0, 32]
+    change_in_workers(monkeypatch, lambda rank: delattr(rank.config.model_config, launch.GIVEN_SETTINGS))
+    assert_serves_without_the_cache(make_engine(), pool_name, "did not see", "EngineArgs")
 
 
 def refuse_connectors(config):

@@ -287,6 +287,20 @@ def test_any_other_change_ends_the_sharing_for_good(make_engine, pool_dir, caplo
     assert "Restart it" in warning
 
 
+@pytest.mark.parametrize("is_updated", [False, True])
+def test_a_write_in_one_ranks_process_ends_the_sharing(make_engine, pool_dir, caplog, is_updated):
+    engine = make_engine(tp=2, arguments={"enable_custom_logit_processor": True})
+    assert [engine.hit(PROMPT) for _ in range(2)] == [0, HIT]
+    files = block_files(pool_dir)
+    engine.ranks[1].runner.model.weight[200, 3] += 1
+    if is_updated:
+        engine.update("update_weights_from_disk", flush_cache=True)
+    assert [engine.hit(random_prompt(100, seed)) for seed in (0, 1)] == [0, 0]
+    assert block_files(pool_dir) == files
+    (warning,) = warnings(caplog)
+    assert "changed in place, in weight" in warning
+
+
 def test_an_update_finds_no_save_under_way(make_engine, use_staging):
     gate = use_staging()
     engine = make_engine(tp=2)

@@ -278,6 +278,7 @@ def _make_tree(allocator, *, has_window):
 
 def _make_runner(options):
     model = torch.nn.Module()
+    model.weight = torch.nn.Parameter(torch.zeros(256, 256), requires_grad=False)
     model.total_num_kv_heads = options.num_heads
     model.attention = RadixAttention(options.num_heads, HEAD_SIZE, 1.0, options.num_heads, layer_id=0)
     config = {"model_path": str(options.checkpoint), "revision": None, "dtype": torch.float32, "quantization": None}

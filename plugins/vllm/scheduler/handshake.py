@@ -7,15 +7,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from mooncake_conn.client import CacheClient, EngineInfo, GroupLayout
-from mooncake_conn.errors import SettingError, logger
+from mooncake_conn.errors import SettingError, logger, printable
 from mooncake_conn.hashing import Seed, explain_unreproducible, resolve_seed
-from mooncake_conn.identity import ALGORITHM_FACT, MODEL_ID_PREFIX, SEED_FACT
+from mooncake_conn.identity import ALGORITHM_FACT, SEED_FACT
 
 from ...common.errors import UnsupportedError
-from .. import compat, verdict
+from .. import compat, user_settings, verdict
 from ..fixes import FIXES, HASH_FIXES
-from ..launch import SERVER_PORT
+from ..launch import GIVEN_SETTINGS, SERVER_PORT
 from ..metadata import WorkerHandshake
+from ..settings_table import Effect
 
 MAX_TOLD_PROBLEMS = 20
 HUGE_BLOCK_TOKENS = 256
@@ -35,7 +36,9 @@ class Handshake:
         self._seed = resolve_seed(self._algorithm)  # A prediction: vLLM resolves its own later.
         self._is_seed_confirmed = False
         self._has_left = False
-        self.starting_weights: str | None = None  # The fact "weights", if it was known at the start.
+        self.starting_live_digest: str | None = None
+        self._live_digest: str | None = None  # None while the weights are those of the start.
+        self._starting_problem: str | None = None  # Why those have no name.
         self._weights_problem: str | None = None
         self._has_new_weights = False
         self._told_problems: set[str] = set()
@@ -68,10 +71,11 @@ class Handshake:
         memory = max(worker.memory for worker in workers)
         if memory.pinned_bytes:
             self.remark = f"{memory.describe()} {self.remark}".strip()
-        self.starting_weights = self._facts.get("weights")
-        self._weights_problem = next(filter(None, (worker.weights_problem for worker in workers)), None)
+        self._starting_problem = next(filter(None, (worker.weights_problem for worker in workers)), None)
+        self._weights_problem = self._starting_problem
         try:
             self._check(workers)
+            self._add_given_settings()
             self._groups = self._lay_out_groups(workers)
         except UnsupportedError as error:
             self.leave(str(error))
@@ -92,19 +96,18 @@ class Handshake:
             logger.warning("vLLM's hashes start from another seed than PYTHONHASHSEED and its algorithm foretold.")
             self._register()
 
-    def take_weights(self, name: str) -> None:
-        """Share under the identity of new weights. Requests that began under the old ones save no more."""
-        is_first = not self._has_new_weights
-        self._has_new_weights = True
-        self._weights_problem = None
-        self._facts["weights"] = name
-        if not name.startswith(MODEL_ID_PREFIX):
-            self._facts["load format"] = "files"  # What another loader made, such as dummy weights, is gone.
+    def take_weights(self, live_digest: str | None, first_change: str | None) -> None:
+        """Share under the identity of other weights, or with None those of the start. Older requests save no more."""
+        is_first = live_digest and not self._has_new_weights
+        self._has_new_weights |= bool(live_digest)
+        self._live_digest = live_digest
+        self._weights_problem = None if live_digest else self._starting_problem
         self._register()
         if is_first:
             logger.info(
-                "This engine has new weights, and shares KV through pool %r with the engines that have the same. "
-                "Later updates are not logged: %s shows the present identity.",
+                "This engine has new weights, first of all in %s, and shares KV through pool %r with the engines that "
+                "have the same. Later updates are not logged: %s shows the present identity.",
+                printable(first_change),
                 self._client.settings.pool,
                 self._client.settings.command("status"),
             )
@@ -142,6 +145,18 @@ class Handshake:
                 "its workers do not all see its shared memory, or do not all answer to one scheduler. Keep each "
                 "engine's workers on one host, with one /dev/shm"
             )
+
+    def _add_given_settings(self) -> None:
+        for name, digest in getattr(self._config.model_config, GIVEN_SETTINGS).items():
+            effect = user_settings.effect_of(name)
+            if effect != Effect.CHANGES_ADAPTERS:
+                self._facts[user_settings.FACT_PREFIX + name] = digest
+            if effect is None:
+                logger.warning(
+                    "The setting %s is unknown here and may change KV, so this engine shares only with those that "
+                    "have the same value. Leave it at its default, or upgrade mooncake-conn.",
+                    printable(name),
+                )
 
     def _lay_out_groups(self, workers: Sequence[WorkerHandshake]) -> list[GroupLayout]:
         hash_block_size = self._cache_config.hash_block_size
@@ -182,7 +197,6 @@ class Handshake:
 
     def _wait_for_weights(self, reason: str) -> None:
         """A training loop may get here at every step, so each reason is told once."""
-        self._facts["weights"] = "unknown"
         is_new = reason not in self._told_problems and len(self._told_problems) < MAX_TOLD_PROBLEMS
         if is_new:
             self._told_problems.add(reason)
@@ -190,7 +204,14 @@ class Handshake:
 
     def _identity(self) -> dict[str, Any]:
         seed = self._seed.digest if self._seed.is_reproducible else "random"
-        return self._facts | {ALGORITHM_FACT: self._algorithm, SEED_FACT: seed}
+        facts = self._facts | {ALGORITHM_FACT: self._algorithm, SEED_FACT: seed}
+        if self._weights_problem:
+            return facts | {"weights": "unknown"}
+        if self._live_digest:
+            # What another loader made, such as dummy weights, is gone.
+            facts |= {"weights": f"in memory {self._live_digest}", "load format": "files"}
+            return self._client.name_weights_by_files(facts, self._live_digest)
+        return facts
 
     def _suggest_finer_hits(self) -> str:
         block_size = self._cache_config.hash_block_size
@@ -215,6 +236,7 @@ class Handshake:
             hash_block_size=self._facts.get("hash block size", 0),
             is_reproducible=self._seed.is_reproducible,
             media_path=model_config.model if model_config.multimodal_config else None,
+            live_digest=self._live_digest or self.starting_live_digest,
             fixes=FIXES,
             remark=f"{self.remark} {self._suggest_finer_hits()}".strip(),
             port=getattr(model_config, SERVER_PORT, None),

@@ -55,7 +55,6 @@ class JobTracker:
             namespace=state.prefix.namespace,
             adapter=state.adapter,
             oldest_step=state.oldest_step,
-            weights_report=state.weights_report,
         )
 
     def start(self, inflight: InflightJob) -> None:

@@ -11,6 +11,7 @@ from mooncake_conn.settings import Settings
 from .. import compat, patches
 from ..log import explain
 from ..metadata import ConnectorMetadata, WorkerHandshake, WorkerMetadata
+from .admission import Admission
 from .block_holds import BlockHolds
 from .handoffs import Handoffs
 from .handshake import Handshake
@@ -18,11 +19,11 @@ from .job_tracker import InflightLoad, InflightSave, JobTracker
 from .kv_events import KVEventPublisher
 from .load_planner import LoadPlanner
 from .prefill_claims import PrefillClaims
-from .request_state import Admission, RequestState
+from .request_state import RequestState
 from .requeues import Requeues
 from .resets import Resets
 from .save_planner import SavePlanner
-from .weight_tracker import WeightTracker
+from .weight_gate import WeightGate
 
 MAX_STEPS_WITHOUT_HANDSHAKE = 100
 
@@ -32,7 +33,7 @@ class ConnectorScheduler:
         self._client = CacheClient(settings)
         stats = self._client.stats
         self.handshake = Handshake(self._client, config, cache_config)
-        self._weights = WeightTracker(config, settings, self.handshake, stats)
+        self._weights = WeightGate(config, settings, self.handshake, stats)
         self._admission = Admission(config, cache_config, stats)
         self._jobs = JobTracker(compat.num_ranks(config))
         self._events = KVEventPublisher(config)
@@ -45,7 +46,7 @@ class ConnectorScheduler:
         self._loads = LoadPlanner(config, cache_config, self._jobs, self._claims, self._handoffs, stats)
         self._states: dict[str, RequestState] = {}
         self._admitted: list[RequestState] = []  # In the step that is being built.
-        self._metadata = ConnectorMetadata(step=1, follows_idle=True)  # Of that step.
+        self._metadata = ConnectorMetadata(step=1)  # Of that step.
         self._reset_step = 0
         self._explain_reset_after = 0.0
         self._core: Any = None
@@ -58,9 +59,8 @@ class ConnectorScheduler:
         self._core = patches.ENGINE_CORE.require()
         self._holds.bind(cache_manager)
         self._resets.bind(self._core, cache_manager)
-        scheduler = patches.SCHEDULER.require()
-        self._requeues.scheduler = scheduler
-        self._weights.bind(self._core, scheduler)
+        self._requeues.scheduler = patches.SCHEDULER.require()
+        self._weights.bind(self._core)
         self._events.bind(cache_manager)
 
     def make_room_for_other_connectors(self) -> None:
@@ -74,6 +74,7 @@ class ConnectorScheduler:
             # The scheduler gets these fields only after it has bound us.
             patches.WAITING_BLOCKS.read(self._requeues.scheduler)
             compat.check_reservations(self._requeues.scheduler)
+            self._weights.on_handshake(workers)
         self._holds.are_needed = any(worker.memory.pinned_bytes for worker in workers)
         self.handshake.on_handshake(workers)
 
@@ -97,6 +98,7 @@ class ConnectorScheduler:
             return None
         self.handshake.confirm_seed()
         self._weights.refresh()
+        self._admission.inspect(request)
         cache = self._client.model_cache
         self._events.follow(cache)
         # With blocks of several hashes, vLLM does not tell us of a hit that ends inside the first.
@@ -108,7 +110,6 @@ class ConnectorScheduler:
         if state is None or state.cache is not cache:
             self._forget(request)
             state = self._admission.admit(request, cache)
-            state.weights_report = self._weights.report_number
             self._states[request.request_id] = state
             self._handoffs.classify(state)
         if not self._admission.is_ready(state):
@@ -141,8 +142,6 @@ class ConnectorScheduler:
             return
         self._loads.on_finished(state)
         self._saves.on_finished(state)
-        if not self._states:
-            self._metadata.follows_idle = True
 
     # Each step.
 
@@ -164,7 +163,7 @@ class ConnectorScheduler:
 
     def take_metadata(self) -> ConnectorMetadata:
         metadata = self._metadata
-        self._metadata = ConnectorMetadata(metadata.step + 1, follows_idle=not self._states)
+        self._metadata = ConnectorMetadata(metadata.step + 1)
         for inflight in self._jobs.take_unsent():
             jobs = metadata.loads if isinstance(inflight, InflightLoad) else metadata.saves
             jobs.append(inflight.job)
@@ -180,8 +179,6 @@ class ConnectorScheduler:
                 self._holds.release(inflight)
         if output.handshakes:
             self.on_handshake(output.handshakes)
-        if output.has_new_weights:
-            self._weights.on_news()
         if output.problem:
             self.stop(output.problem)
         for inflight, outcome in ended:

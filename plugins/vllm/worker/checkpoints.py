@@ -4,13 +4,13 @@ import json
 import os
 import uuid
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from vllm.model_executor.model_loader.weight_utils import filter_files_not_needed_for_inference
 
-from mooncake_conn.weights import UnknownWeightsError, digest_files, matching_files, signature
+from mooncake_conn.weights import UnknownWeightsError, digest_files, matching_files
 
-from ...common.files import local_copy
+from ...common.weights.files import local_copy
 from .. import compat
 
 _SAFETENSORS = "*.safetensors"
@@ -30,28 +30,12 @@ _PATTERNS = {
 _FORMATS_WITHOUT_INDEX = ("runai_streamer", "sharded_state", "runai_streamer_sharded")
 
 
-class ReloadedFiles(NamedTuple):
-    signature: str  # Shows that the ranks read the same files, without each of them digesting those.
-    digest: str | None = None
-    companions: str | None = None
-
-
 def reads_files(load_config: Any) -> bool:
     return load_config.load_format in _PATTERNS
 
 
 def model_digest(model_config: Any, load_config: Any, load_start_ns: int, model: Any = None) -> str:
     return digest_files(_model_files(model_config, load_config, model), load_start_ns)
-
-
-def reloaded_files(config: Any, model: Any, start_ns: int, *, digests: bool) -> ReloadedFiles:
-    """Identify the files of a reload that began at `start_ns`. vLLM has put their path in its configuration."""
-    files = _model_files(config.model_config, config.load_config, model)
-    if not digests:
-        return ReloadedFiles(signature(files, start_ns))
-    digest = digest_files(files)
-    companions = companions_digest(config.model_config, config.load_config)
-    return ReloadedFiles(signature(files, start_ns), digest, companions)
 
 
 def companions_digest(model_config: Any, load_config: Any) -> str | None:

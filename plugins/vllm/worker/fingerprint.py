@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+import transformers
 from vllm import envs
 from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
@@ -51,6 +52,11 @@ def model_facts(config: Any, settings: Settings, model: torch.nn.Module | None) 
         "vLLM version": compat.VERSION,
         "format": FORMAT_VERSION,
     }
+    package = type(model).__module__
+    if ".transformers" in package:
+        facts["transformers version"] = transformers.__version__  # Its code runs the model.
+    elif not package.startswith("vllm."):
+        facts["model class"] = f"{package}.{type(model).__qualname__}"  # A plugin has registered it.
     if envs.VLLM_BATCH_INVARIANT:
         facts["batch invariance"] = True  # Such an engine promises the same bits, which others' KV would break.
     drafter = drafter_with_kv(config)
@@ -116,15 +122,18 @@ def _processor(config: Any, settings: Settings) -> str | None:
         raise UnsupportedError(f"its media processor cannot be identified: {error}. Restart it") from None
 
 
-def _long_rope(model_config: Any, model: torch.nn.Module | None) -> bool:
-    """LongRoPE takes its long or its short factors for all positions, by max_model_len."""
-    switches = [module.use_long_rope for module in model.modules() if hasattr(module, "use_long_rope")] if model else []
+def _long_rope(model_config: Any, model: torch.nn.Module | None) -> bool | list[bool]:
+    """LongRoPE takes its long or its short factors for all positions, by max_model_len. Layers may differ in that."""
+    modules = model.modules() if model else ()
+    switches = [bool(module.use_long_rope) for module in modules if hasattr(module, "use_long_rope")]
     text = model_config.hf_text_config
     rope = getattr(text, "rope_parameters", None) or {}
-    if switches or rope.get("rope_type") != "longrope":
-        return any(switches)
-    short = rope.get("original_max_position_embeddings") or getattr(text, "original_max_position_embeddings", 0)
-    return bool(model_config.max_model_len > short)
+    ropes_by_layer_type = [each for each in rope.values() if isinstance(each, dict)]
+    for each in ropes_by_layer_type or ([] if switches else [rope]):
+        if each.get("rope_type") == "longrope":
+            short = each.get("original_max_position_embeddings") or getattr(text, "original_max_position_embeddings", 0)
+            switches.append(model_config.max_model_len > short)
+    return switches if len(set(switches)) > 1 else any(switches)
 
 
 def head_sharding(group: CacheGroup, config: Any, model: torch.nn.Module | None) -> HeadSharding:

@@ -17,10 +17,10 @@ from ...common.jobs import Job, JobResult
 from ...common.layout import KVLayout, Layer, check_round_trip
 from .. import compat, patches, verdict
 from ..log import explain
-from ..metadata import ConnectorMetadata, WorkerHandshake, WorkerMetadata, report_call, settle_call
-from . import fingerprint
+from ..metadata import ConnectorMetadata, WeightsReport, WorkerHandshake, WorkerMetadata, report_call, settle_call
+from . import checkpoints, fingerprint
+from .live_weights import LiveWeights, can_change_without_a_call
 from .lora import LoadedAdapters
-from .weight_monitor import OUT_OF_MEMORY, WeightMonitor
 
 SETTLE_SECONDS = 1.0  # How long a reset waits for saves before it cancels them.
 
@@ -42,8 +42,7 @@ class ConnectorWorker:
         self._layers: dict[int, dict[str, Layer]] = {}  # By cache group.
         self._copier: Copier | None = None
         self._model: torch.nn.Module | None = None
-        self._monitor: WeightMonitor | None = None
-        self._are_weights_checked = True
+        self._weights: LiveWeights
         self._adapters = LoadedAdapters()
         self._loads: dict[int, Job] = {}
         self._saves: set[int] = set()
@@ -65,6 +64,7 @@ class ConnectorWorker:
         if not self._copier and not self._handshake.problem:
             try:
                 self._start_copier()
+                self._handshake.live_digest = self._weights.start()
             except Exception as error:
                 self._stop(error)
         return self._handshake
@@ -98,6 +98,10 @@ class ConnectorWorker:
                 outcome.reason = MissReason.CANCELLED
         return self.take_output() or WorkerMetadata()
 
+    def report_weights(self) -> WeightsReport:
+        self._adapters.check()
+        return self._weights.report()
+
     # Each step.
 
     def begin_step(self, metadata: ConnectorMetadata) -> None:
@@ -106,13 +110,6 @@ class ConnectorWorker:
             self._output.handshakes.append(self.handshake())
         if metadata.cancelled and self._copier:
             self._copier.cancel(metadata.cancelled)
-        if not self._monitor:
-            return
-        if metadata.follows_idle:
-            self._monitor.sample_soon()
-        if (metadata.loads or metadata.saves) and not self._handshake.problem:
-            self._check_weights(self._monitor)
-        self._output.has_new_weights = self._monitor.has_news and not self._handshake.problem
 
     def start_loads(self, metadata: ConnectorMetadata) -> None:
         for job in metadata.loads:
@@ -158,25 +155,14 @@ class ConnectorWorker:
     def take_output(self) -> WorkerMetadata | None:
         output = self._output
         self._output = WorkerMetadata()
-        return output if output.results or output.handshakes or output.problem or output.has_new_weights else None
-
-    def _check_weights(self, monitor: WeightMonitor) -> None:
-        try:
-            monitor.check()
-        except OUT_OF_MEMORY:
-            self._are_weights_checked = False
-            return
-        self._are_weights_checked = True
+        return output if output.results or output.handshakes or output.problem else None
 
     def _admit(self, job: Job, *, is_adapter_right: bool) -> bool:
         """Return whether a job may run. One that may not has failed."""
-        has_same_weights = self._monitor and self._monitor.allows(job.weights_report)
-        if not self._copier or self._handshake.problem or not has_same_weights:
+        if not self._copier or self._handshake.problem:
             self._fail(job, MissReason.OFF)
         elif job.id < self._first_wanted_job:
             self._fail(job, MissReason.CANCELLED)
-        elif not self._are_weights_checked:
-            self._fail(job, MissReason.UNCHECKED)
         elif not is_adapter_right:
             self._fail(job, MissReason.ADAPTER)
         elif not job.transfers:
@@ -216,15 +202,21 @@ class ConnectorWorker:
 
     def _meet_model(self) -> None:
         worker = patches.WORKER.require()
-        setattr(worker, settle_call(self._client.settings), self.settle)
+        settings = self._client.settings
+        if hasattr(worker, settle_call(settings)):
+            raise UnsupportedError("it has two connectors for one pool. Remove one")
+        setattr(worker, settle_call(settings), self.settle)
+        setattr(worker, report_call(settings), self.report_weights)
         self._model = worker.get_model()
+        self._weights = LiveWeights(worker, self._config)
         self._handshake.shm_id = self._client.shm_id()
-        is_first = self._handshake.stage == 0 and self._handshake.rank == 0
-        self._monitor = WeightMonitor(worker, self._config, report_call(self._client.settings), digests_files=is_first)
+        self._handshake.runs_user_code = can_change_without_a_call(self._config)
         if self._config.lora_config:
-            self._adapters.watch(worker.model_runner)
-        if is_first:
-            settings = self._client.settings
+            self._adapters.watch(worker.model_runner, takes_digests=self._handshake.runs_user_code)
+        if self._handshake.stage == 0 and self._handshake.rank == 0:
+            self._handshake.code_digest = checkpoints.companions_digest(
+                self._config.model_config, self._config.load_config
+            )
             self._handshake.facts = fingerprint.model_facts(self._config, settings, self._model)
             try:
                 self._handshake.facts["weights"] = fingerprint.starting_weights(self._config, settings, self._model)
@@ -258,8 +250,6 @@ class ConnectorWorker:
                 raise UnsupportedError(f"its KV is on a device of type {layout.device.type}, and not a CPU or CUDA")
             check_round_trip(layout, layers)
             layouts[group_id] = layout
-        if self._monitor:
-            self._monitor.start()
         # On a CPU with AMX, vLLM's attention uses it without asking Linux if the first step has one token, as after
         # a whole hit. That kills the process.
         torch.cpu._init_amx()

@@ -19,6 +19,7 @@ from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 from vllm.v1.engine import core
 from vllm.v1.request import Request
 
+from mooncake_conn_plugins.vllm.media import HEADER as CONTENT_MEDIA_HEADER
 from tests.plugins.rig import versions
 from tests.plugins.rig.model import make_config, transfer_fields
 from tests.plugins.rig.sequence import VOCABULARY_SIZE, Sequence, digest
@@ -169,6 +170,7 @@ class Engine:
             MultiModalFeatureSpec(None, "image", m.identifier or m.content, PlaceholderRange(m.offset, m.length))
             for m in media
         ]
+        by_content = " ".join(str(index) for index, each in enumerate(media) if not each.identifier)
         with self.active():
             request = Request(
                 request_id=f"r{next(self._ids)}",
@@ -179,6 +181,7 @@ class Engine:
                 mm_features=features,
                 lora_request=lora,
                 cache_salt=salt,
+                trace_headers={CONTENT_MEDIA_HEADER: by_content},
                 block_hasher=self.core.request_block_hasher,
             )
             assert request.num_tokens + max_tokens <= self.config.model_config.max_model_len, "Raise num_blocks."
@@ -192,7 +195,7 @@ class Engine:
         """As in vLLM, an adapter keeps the weights it was loaded with, whatever becomes of its files."""
         if lora.load_inplace or lora.lora_int_id not in self._adapters:
             for worker in self.workers:
-                worker.model_runner.lora_manager._load_adapter(lora)
+                worker.model_runner.lora_manager.add_adapter(lora)
             files = sorted(Path(lora.lora_path).glob("*"))
             self._adapters[lora.lora_int_id] = digest([file.read_bytes() for file in files] or lora.lora_path)
         return self._adapters[lora.lora_int_id]

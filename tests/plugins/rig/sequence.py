@@ -20,7 +20,7 @@ def scramble(words):
 
 @dataclass(frozen=True)
 class Media:
-    """An image in the prompt. Its KV follows `content`; vLLM hashes `identifier`, which by default is the same."""
+    """An image in the prompt. Its KV follows `content`; vLLM hashes `identifier`, which is a client's uuid if given."""
 
     offset: int
     length: int

@@ -70,21 +70,6 @@ def _copy(param, loaded_weight):
     param.data.copy_(loaded_weight)
 
 
-class IPCWeightTransferEngine:
-    """Has the name of the engine of vLLM whose calls it makes."""
-
-
-class ModelRunner(rig_worker.ModelRunner):
-    def __init__(self, worker):
-        super().__init__()
-        self.worker = worker
-
-    def reload_weights(self, weights_iterator=None, weights_path=None, is_checkpoint_format=True):
-        worker = self.worker
-        with worker.as_rank():
-            reload_weights(worker.config, worker.model, weights_iterator, weights_path, is_checkpoint_format)
-
-
 class WeighedCache(AttentionCache):
     """Adds a mark of the weights to each word. vLLM itself may read KV of old weights, unless `is_strict`."""
 
@@ -112,8 +97,6 @@ class Worker(rig_worker.Worker):
         self.model.load_weights(load_file(Path(config.model_config.model) / "model.safetensors").items())
         if config.load_config.load_format == "dummy":
             self.discard_weights()
-        self.model_runner = ModelRunner(self)
-        self.weight_transfer_engine = IPCWeightTransferEngine()
         self.is_strict = True
         self.ranks = [self]
 
@@ -140,6 +123,10 @@ class Worker(rig_worker.Worker):
     def sleep(self, level=1):
         if level == 2:
             self.discard_weights()
+
+    def reload_weights(self, weights_iterator=None, weights_path=None, is_checkpoint_format=True):
+        with self.as_rank():
+            reload_weights(self.config, self.model, weights_iterator, weights_path, is_checkpoint_format)
 
     def start_weight_update(self):
         reload.initialize_layerwise_reload(self.model)

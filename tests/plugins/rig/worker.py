@@ -4,7 +4,7 @@ import pickle
 from collections import Counter
 from concurrent.futures import Future
 from contextlib import contextmanager
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from unittest import mock
 
 import torch
@@ -23,6 +23,8 @@ from tests.plugins.rig import versions
 from tests.plugins.rig.forward import JUNK, AttentionCache, Batch, Chunk, Progress, RecurrentCache, RingCache
 from tests.plugins.rig.model import make_layers
 
+NUM_LORA_SLOTS = 16
+
 
 def sent(message):
     return pickle.loads(pickle.dumps(message))
@@ -39,22 +41,48 @@ def process_group(rank, size):
     )
 
 
+class AdapterManager:
+    """Has what the plugin reads of vLLM's, with one layer."""
+
+    def __init__(self):
+        self.adapters = {}
+        self.lora_index_to_id = [None] * NUM_LORA_SLOTS
+        self.modules = {"layer": SimpleNamespace(lora_a_stacked=(torch.zeros(NUM_LORA_SLOTS, 4),))}
+
+    def list_adapters(self):
+        return dict(self.adapters)
+
+
+class LoraModel:
+    def __init__(self):
+        self.loras = {"layer": torch.ones(4)}
+
+
 class LoraManager:
-    def _load_adapter(self, lora_request): ...
+    def __init__(self):
+        self._adapter_manager = AdapterManager()
+
+    # The plugin trusts only a loader that is defined in vLLM.
+    _load_adapter = FunctionType((lambda *_: LoraModel()).__code__, {"__name__": "vllm.rig", "LoraModel": LoraModel})
+
+    def add_adapter(self, lora_request):
+        manager, number = self._adapter_manager, lora_request.lora_int_id
+        manager.adapters[number] = self._load_adapter(lora_request)
+        manager.lora_index_to_id[number % NUM_LORA_SLOTS] = number
 
 
 class ModelRunner:
     def __init__(self):
         self.lora_manager = LoraManager()
 
-    def load_model(self): ...
-    def reload_weights(self, weights_iterator=None, weights_path=None, is_checkpoint_format=True): ...
-
 
 class Model(torch.nn.Linear):
     """Only watched for changes. The forward pass takes its weights from the engine's `sequences`."""
 
-    def load_weights(self, weights): ...
+    def __init__(self):
+        super().__init__(256, 256)
+        torch.nn.init.normal_(self.weight, generator=torch.Generator().manual_seed(0))
+        torch.nn.init.zeros_(self.bias)
 
 
 class Worker:
@@ -71,26 +99,19 @@ class Worker:
         self.run_step = versions.step_function(config)
         self.connector = None
         self.requests = {}
-        self.model = Model(4, 4)
+        self.model = Model()
         self.model_runner = ModelRunner()
 
     def get_model(self):
         return self.model
 
-    def load_model(self): ...
-    def reset_weights(self): ...
-    def start_weight_update(self): ...
-    def update_weights(self): ...
-    def finish_weight_update(self): ...
+    def get_draft_model(self): ...
     def sleep(self, level=1): ...
     def wake_up(self, tags=None): ...
     def discard(self, tags): ...
     def synchronize_device(self): ...
     def reset_mm_cache(self): ...
     def reset_encoder_cache(self): ...
-
-    def reload_weights(self, **arguments):
-        self.model_runner.reload_weights(**arguments)
 
     def checkpoint_prepare(self):
         self.connector.checkpoint_prepare()

@@ -1,0 +1,1 @@
+"""What identifies a model's weights: its files, and what is in memory."""
