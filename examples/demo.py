@@ -68,7 +68,7 @@ def engine_process(model, pool, algorithm, folder):
         prefix_caching_hash_algo=algorithm,
         dtype="float32",
         enforce_eager=True,
-        max_num_batched_tokens=512,  # An engine waits for another only while blocks keep arriving.
+        max_num_batched_tokens=256,  # An engine waits for another only while blocks keep arriving.
         max_model_len=PROMPT_TOKENS + 256,
         kv_cache_memory_bytes=1 << 28,
         gpu_memory_utilization=0.1,

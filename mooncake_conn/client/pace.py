@@ -9,11 +9,12 @@ NUM_TIMED_STEPS = 32
 
 
 class Pace:
-    def __init__(self, hash_block_size: int, hidden_size: int, *, is_on_cpu: bool) -> None:
+    def __init__(self, hash_block_size: int, hidden_size: int, step_tokens: int, *, is_on_cpu: bool) -> None:
         self._first_guess = UNMEASURED_SECONDS_PER_TOKEN if is_on_cpu else UNMEASURED_GPU_SECONDS_PER_TOKEN
         self.hash_block_size = hash_block_size
         # At about this position, attending to the tokens before costs a transformer as much as all its weights do.
         self._doubling_position = 6 * max(hidden_size, 1)
+        self._step_tokens = step_tokens
         self._is_warm = False
         self._steps: deque[tuple[float, float]] = deque(maxlen=NUM_TIMED_STEPS)  # Seconds per unit of work, and work.
         self._seconds_per_work: float | None = None
@@ -42,3 +43,8 @@ class Pace:
         if self._seconds_per_work is None:
             return min(work * self._first_guess, MAX_UNMEASURED_SECONDS)
         return work * self._seconds_per_work
+
+    def step_seconds(self, start: int) -> float:
+        """Return the time of a whole step from a length in hashes on, or 0 if nothing has been measured."""
+        start_tokens = start * self.hash_block_size
+        return self.work(start_tokens, start_tokens + self._step_tokens) * (self._seconds_per_work or 0)

@@ -30,7 +30,10 @@ GRACE_SECONDS = 0.25
 PATIENCE = 1.5
 MAX_LOSS = 0.5
 HANDOFF_GRACE_SECONDS = 5.0  # A prefill on a decoder would also hold up all its other requests.
-MAX_SECONDS_WITHOUT_BLOCKS = 10.0  # Whatever the pace says. On a GPU, a step takes a second or two at most.
+# Whatever the pace says, a wait ends if no block arrives for so long. An engine whose steps take longer, as on a CPU,
+# allows for one of them, up to a limit.
+MAX_SECONDS_WITHOUT_BLOCKS = 10.0
+MAX_STEP_SECONDS = 60.0
 
 MIN_POLL_SECONDS = 0.002
 MAX_POLL_SECONDS = 0.05
@@ -212,9 +215,10 @@ class PrefixClaim:
         wait.goal = max(wait.goal, marks[-1])
         own_seconds = self._pace.seconds(wait.first_end, wait.goal)
         self._note_arrivals(wait, end)
+        step_seconds = min(PATIENCE * self._pace.step_seconds(end), MAX_STEP_SECONDS)
         wait.deadline = min(
             wait.started + self._grace_seconds + PATIENCE * own_seconds,
-            wait.last_arrival + MAX_SECONDS_WITHOUT_BLOCKS,
+            wait.last_arrival + max(MAX_SECONDS_WITHOUT_BLOCKS, step_seconds),
         )
         if holder.is_stopped:
             wait.give_up = GiveUp.STOPPED

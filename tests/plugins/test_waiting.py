@@ -300,12 +300,13 @@ def test_a_pause_does_not_count_as_time_spent_computing(make_engine, monkeypatch
 
 
 def test_warm_up_and_stalls_do_not_count_in_the_pace():
-    rate = pace.Pace(hash_block_size=16, hidden_size=10**9, is_on_cpu=False)
+    rate = pace.Pace(hash_block_size=16, hidden_size=10**9, step_tokens=1000, is_on_cpu=False)
     rate.record(200, seconds=20)
     assert rate.seconds(0, 250) == pytest.approx(4000 * pace.UNMEASURED_GPU_SECONDS_PER_TOKEN, rel=0.01)
+    assert rate.step_seconds(0) == 0
     for work, seconds in ((1000, 1.5), (500, 300), (1000, 1.5), (64, 0.5), (64, 0.0001)):
         rate.record(work, seconds)
-        assert rate.seconds(0, 250) == pytest.approx(6, rel=0.01)
+        assert (rate.seconds(0, 250), rate.step_seconds(0)) == pytest.approx((6, 1.5), rel=0.01)
 
 
 @pytest.mark.parametrize("shape", ["full", "sliding", "hybrid"])

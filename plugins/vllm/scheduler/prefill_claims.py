@@ -29,7 +29,9 @@ class PrefillClaims:
         self._is_producer: bool = config.kv_transfer_config.is_kv_producer
         self._steps_alone: bool = config.parallel_config.data_parallel_size == 1
         is_on_cpu = config.device_config.device_type == "cpu"
-        self._pace = Pace(cache_config.hash_block_size, config.model_config.get_hidden_size(), is_on_cpu=is_on_cpu)
+        hidden_size = config.model_config.get_hidden_size()
+        step_tokens = config.scheduler_config.max_num_batched_tokens
+        self._pace = Pace(cache_config.hash_block_size, hidden_size, step_tokens, is_on_cpu=is_on_cpu)
         self._claims: dict[RequestState, PrefixClaim] = {}
         self._waiters: dict[RequestState, PrefixClaim] = {}
         self._holders: dict[RequestState, PrefixClaim] = {}  # With finished requests whose saves are under way.
