@@ -1,9 +1,10 @@
-"""Writes tests/data/released. Run it in a checkout of the release, with today's tests/ copied into it:
+"""Writes tests/data/released. Run it in a checkout of the release:
 
 python -m tests.data.record_release
 """
 
 import dataclasses
+import functools
 import json
 import tarfile
 import tempfile
@@ -12,8 +13,11 @@ from pathlib import Path
 
 from tests import released
 from tests.cli.program import Program
+from tests.engine import rig
 from tests.engine.models import make_idefics, make_model
-from tests.engine.rig import Engine, free_port
+from tests.engine.process import CPU_BUILD
+
+Engine = functools.partial(rig.Engine, release=CPU_BUILD)
 
 COMMANDS = ("", "status", "doctor", "hash", "check", "clear", "resize", "replay")
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "initializer_range": 0.2}
@@ -56,7 +60,7 @@ def record(stack):
     surface["python"] = released.python_names()
     surface["flags"] = {command: released.flags_of(command) for command in COMMANDS}
     surface["fields"] = released.fields_without_engines(new_folder(), new_folder())
-    surface |= released.surface_of_engines(start_engine, model, new_folder(), new_folder(), free_port())
+    surface |= released.surface_of_engines(start_engine, model, new_folder(), new_folder(), rig.free_port())
     (released.FOLDER / "surface.json").write_text(json.dumps(surface, indent=1) + "\n")
 
 

@@ -201,6 +201,8 @@ MULTIMODAL = Service(
         "text": Request(chat, HIT),
         # vLLM takes these in place of the rendered chat only beside a connector that needs them.
         "token ids": Request(chat, HIT, {"kv_transfer_params": {"prompt_token_ids": [7, 8, 9]}}),
+        # vLLM would shift the prompt's positions by this, beside any connector that loads.
+        "positions": Request(chat, HIT, {"kv_transfer_params": {"mrope_position_delta": -50}}),
         "image": Request(chat, HIT, {"make_part": picture}),
     },
     over_http=True,

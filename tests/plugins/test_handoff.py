@@ -89,6 +89,18 @@ def test_a_decoder_that_must_recompute_says_so(make_engine, pool_name, loss):
         assert "96 of its tokens are computed again" in only_warning(decoder)
 
 
+@pytest.mark.parametrize("is_alone", [True, False])
+def test_a_clients_shift_of_positions_never_reaches_the_pool(make_engine, pool_name, is_alone):
+    options = {} if is_alone else {"connector": multi_connector(("MooncakeShmConnector", {"pool": pool_name}))}
+    rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
+    engine = make_engine(engine_args={"hf_overrides": rope}, **options)
+    result = engine.add(prompt(40), extra_args={"kv_transfer_params": {"mrope_position_delta": -5}})
+    sent_to_workers = result.request.sampling_params.extra_args["kv_transfer_params"]
+    engine.run()
+    assert result.tokens == result.expected
+    assert (bool(sent_to_workers), len(segments(pool_name))) == ((False, 2) if is_alone else (True, 0))
+
+
 def test_beside_another_connector_the_reply_is_left_to_that_one(make_engine, pool_name):
     engine = make_engine(connector=multi_connector(("MooncakeShmConnector", {"pool": pool_name})))
     assert prefill(engine, prompt(100)) == {"extra_args": {"kv_transfer_params": None}}

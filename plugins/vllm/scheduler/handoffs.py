@@ -9,18 +9,34 @@ from vllm.v1.request import RequestStatus
 
 from mooncake_conn.client import Stats
 
+from ...common.errors import UnsupportedError
 from .request_state import RequestState
 
 PREFILL_PARAMETER = "do_remote_decode"
 # Beside this name vLLM passes on the prefill's count of cached tokens, and the decoder reports that instead of its own.
 DECODE_PARAMETER = "do_remote_prefill"
+POSITION_PARAMETER = "mrope_position_delta"
 
 
 class Handoffs:
     def __init__(self, config: Any, stats: Stats) -> None:
         self._is_producer: bool = config.kv_transfer_config.is_kv_producer
+        self._uses_mrope: bool = config.model_config.uses_mrope
         self._stats = stats
         self.is_enabled = True  # Under a MultiConnector, the handoff is another connector's.
+
+    def drop_position_shift(self, request: Any) -> None:
+        """From 0.35 on, any KV consumer lets a client shift a prompt's positions, which its hashes do not cover."""
+        params = request.kv_transfer_params
+        if not self._uses_mrope or not isinstance(params, dict) or not params.get(POSITION_PARAMETER):
+            return
+        if self.is_enabled:
+            del params[POSITION_PARAMETER]  # Without us vLLM would ignore it, and our decoders get the media.
+        elif not request.mm_features:
+            raise UnsupportedError(
+                f"a request for another connector has {POSITION_PARAMETER}, which leaves KV of other positions in "
+                "vLLM's own cache. Send the decoder the prompt's media"
+            )
 
     def classify(self, state: RequestState) -> None:
         params = state.request.kv_transfer_params

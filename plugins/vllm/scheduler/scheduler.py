@@ -96,6 +96,7 @@ class ConnectorScheduler:
         """Return how many more tokens the pool has, or None to be asked again."""
         if not self.handshake.is_done or self._requeues.defers(request):
             return None
+        self._handoffs.drop_position_shift(request)
         self.handshake.confirm_seed()
         self._weights.refresh()
         self._admission.inspect(request)
