@@ -7,6 +7,9 @@ vLLM makes them, since routers and encoders know media by them too.
 import functools
 from collections.abc import Callable
 from typing import Any
+from uuid import UUID
+
+from PIL import ExifTags, Image
 
 # The header lists the indices of the request's media that are named by content. We set it last, so no client can.
 HEADER = "mooncake-conn-content-media"
@@ -23,13 +26,23 @@ def note_content_names(get_hashes: Callable[..., Any], inputs: Any, *args: Any, 
     hashes = get_hashes(inputs, *args, **kwargs)
     for modality, names in hashes.items():
         uuids = (inputs.mm_uuid_items or {}).get(modality) or [None] * len(names)
-        for index, uuid in enumerate(uuids):
-            if uuid is None:
+        items = inputs.mm_data_items[modality].get_all_items_for_hash()
+        for index, (uuid, item) in enumerate(zip(uuids, items, strict=False)):
+            if uuid is None and not _has_own_id(item):
                 cell = _remembered(names[index])
                 cell.append(names[index])
                 del cell[1:]
                 names[index] = cell[0]
     return hashes
+
+
+def _has_own_id(item: Any) -> bool:
+    """vLLM hashes only the id of an image that was given one in Python."""
+    image = getattr(item, "media", item)
+    try:
+        return isinstance(image, Image.Image) and isinstance(image.getexif().get(ExifTags.Base.ImageID), UUID)
+    except Exception:
+        return False  # Its EXIF data are damaged, so vLLM has hashed its content.
 
 
 def mark_request(process: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -16,6 +16,7 @@ class Effect(enum.Enum):
 
 TABLE = {
     Effect.CHANGES_KV: """
+        worker_extension_cls
         model_class_overrides worker_cls additional_config code_revision use_replayssm replayssm_buffer_len
         swa_bounded_replay model_loader_extra_config.pattern ec_transfer_config.ec_connector
         compilation_config.inductor_passes attention_config.disable_flashinfer_q_quantization
@@ -84,7 +85,7 @@ TABLE = {
         show_hidden_metrics_for_version shuffle_safetensors_files shutdown_timeout skip_mm_profiling skip_tokenizer_init
         sparse_indexer_topk_backend specialize_active_lora stream_interval structured_outputs_config tokenizer_mode
         tokens_only ubatch_size use_fp64_gumbel use_tqdm_on_load watchdog_config watermark watermark_config
-        weight_transfer_config worker_extension_cls data_parallel_* dcp_* dbo_* numa_bind* offload_* cpu_offload_*
+        weight_transfer_config data_parallel_* dcp_* dbo_* numa_bind* offload_* cpu_offload_*
         safetensors_* sleep_* max_num_* *_timeout_seconds cache_aware_admission_* prefill_hold_* jit_monitor_*
         kv_cache_metrics* mm_processor_cache_* mm_shm_cache_* mm_encoder_fp8_scale_save_* *cudagraph_capture_size*
         long_prefill_token_threshold* reasoning_* _api_process_* async_scheduling*

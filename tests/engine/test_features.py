@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import uuid
 from pathlib import Path
 
 import pytest
@@ -71,7 +72,7 @@ def test_two_images_share_only_the_text_before_them(start_engine, pool_dir, tmp_
 
 @pytest.mark.parametrize("release", [NEWEST, CPU_BUILD])
 def test_a_clients_name_for_an_image_does_not_outlive_vllms_own_caches(start_engine, pool_name, tmp_path, release):
-    from PIL import Image
+    from PIL import ExifTags, Image
 
     def reset(llm):
         llm.reset_mm_cache()
@@ -93,6 +94,13 @@ def test_a_clients_name_for_an_image_does_not_outlive_vllms_own_caches(start_eng
             assert_served(engine, ask(colour, **fields), cold, B)
     assert_served(engine, ask("red"), red, B + IMAGE_TOKENS)
     assert engine.counts()["unshared_requests media"] == 4
+
+    def generate_under_an_id(llm, prompt):
+        prompt["multi_modal_data"]["image"].getexif()[ExifTags.Base.ImageID] = uuid.UUID(int=1)
+        reset(llm)
+        return llm.generate(prompt, use_tqdm=False)[0].num_cached_tokens
+
+    assert [engine.call(generate_under_an_id, ask(colour)) for colour in ("red", "blue")] == [B, B]
 
 
 def test_another_image_processor_misses_and_another_path_is_told_of(start_engine, pool_name, tmp_path):

@@ -89,11 +89,12 @@ def test_a_plain_server_reads_its_weights_only_after_an_unknown_call(make_server
 
 @pytest.mark.parametrize("cause", ["function", "worker_extension_cls"])
 def test_a_server_that_can_run_a_users_code_checks_after_each_idle_spell(make_server, cause):
-    engine = make_server(engine_args={} if cause == "function" else {cause: "trainer.Extension"})
+    options = {"engine_args": {} if cause == "function" else {cause: "trainer.Extension"}}
+    engine = make_server(**options)
     if cause == "function":
         call(engine, "apply_model", callable)
     assert [hit(engine, prompt(40)) for _ in range(2)] == [0, 32]
-    serve(make_server(), prompt(40, seed=1))
+    serve(make_server(**options), prompt(40, seed=1))
     nudge(engine.workers[0].model)
     assert serve(engine, prompt(40, seed=1)).reused == 0
 

@@ -45,7 +45,7 @@ def test_a_gpu_digests_as_its_operators_do_on_a_cpu():
 
 
 class Kernel(SimpleNamespace):
-    pass
+    def apply(self): ...
 
 
 class Quantized(torch.Tensor):
@@ -122,14 +122,17 @@ def test_a_changed_value_is_named_and_gives_replicas_one_new_digest(path, change
         lambda layer, _: setattr(layer, "__class__", type("Other", (Layer,), {})),
         lambda layer, _: setattr(layer, "quant_method", object()),
         lambda _, patch: patch.setattr(torch.nn.Linear, "forward", lambda *_: None),
+        lambda layer, _: setattr(layer.quant_method.kernel, "apply", print),
+        lambda _, patch: patch.setattr(Kernel, "apply", print),
+        lambda _, patch: patch.setitem(torch.nn.modules.module._global_forward_hooks, 1, print),
     ],
-    ids=["hook", "forward", "class", "helper", "patched class"],
+    ids=["hook", "forward", "class", "helper", "patched class", "helper's method", "helper's class", "global hook"],
 )
 def test_changed_code_is_seen(change, monkeypatch):
     layer = Layer()
     start = snapshot(layer)
     change(layer, monkeypatch)
-    assert len(snapshot(layer).changed_code(start)) == 1
+    assert snapshot(layer).changed_code(start)
 
 
 def test_scratch_and_loaders_may_change_and_no_tensor_is_kept():
@@ -144,6 +147,16 @@ def test_scratch_and_loaders_may_change_and_no_tensor_is_kept():
     now = snapshot(layer)
     assert (now.changed_values(start), now.changed_code(start), old_weight()) == ([], [], None)
     assert now.digest(start) == start.digest()
+
+
+def test_views_of_the_kv_cache_are_not_read_whatever_their_names():
+    layer = Layer()
+    layer.quant_method.token_scales = layer.kv_cache[1:]
+    addresses = [range(layer.kv_cache.data_ptr(), layer.kv_cache.data_ptr() + layer.kv_cache.nbytes)]
+    start = Snapshot(layer, (__name__,), addresses)
+    layer.kv_cache += 1
+    assert Snapshot(layer, (__name__,), addresses).changed_values(start) == []
+    assert snapshot(layer).changed_values(start) == ["quant_method.token_scales"]
 
 
 @pytest.mark.parametrize("tensor", [Quantized(torch.ones(4)), torch.ones(4).to_sparse()], ids=["subclass", "sparse"])

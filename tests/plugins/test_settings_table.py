@@ -51,6 +51,7 @@ def test_defaults_add_nothing_to_an_identity(monkeypatch):
     ("name", "value"),
     [
         ("worker_cls", "trainer.Worker"),
+        ("worker_extension_cls", "trainer.Extension"),
         ("additional_config", {"token": "secret"}),
         ("model_class_overrides", {"Other": "trainer:Model"}),
         ("VLLM_MOE_ROUTING_SIMULATION_STRATEGY", "uniform_random"),

@@ -126,7 +126,7 @@ def test_media_named_by_a_counter_never_share(make_engine, pool_name):
     assert hit(second, prompt(100), media=[Media(40, 20, "dog", identifier="0-image-0")]) == 32
     assert len(segments(pool_name)) == 2
     (warning,) = first.messages("WARNING")
-    assert "not named by its content" in warning and "--enable-prefix-caching" in warning
+    assert "named by its content" in warning and "--enable-prefix-caching" in warning
     assert faults(first) == {"unshared_requests media": 2}
 
 

@@ -4,7 +4,7 @@ import functools
 import inspect
 import re
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -15,26 +15,30 @@ from .tensor_digest import digest_tensors
 
 # Names of what changes by itself while an engine loads or serves. A parameter counts whatever its name.
 _SCRATCH = re.compile(
-    r"kv_cache$|_stacked(_2d)?$|^adapter_enabled$|^(bmm[12]|o_sf)_scale$|^_cached_|_time$"
-    r"|workspace|scratch|(^|_)buf(fer)?s?$|^cg_buf_"
+    r"kv_cache$|kv_view_cache$|_[kv]_scale_cache$|_stacked(_2d)?$|^adapter_enabled$|^(bmm[12]|o_sf)_scale$|_time$"
+    r"|hidden_states$|positions$|inputs?_embeds$|^per_layer_embeddings$"
+    r"|workspace|scratch|(^|_)buf(fer)?s?$|^cg_buf_|^_cached_"
 )
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training"}
+_GLOBAL_HOOKS = (torch.nn.modules.module._global_forward_pre_hooks, torch.nn.modules.module._global_forward_hooks)
 _MAX_HELPER_DEPTH = 3  # Such as a layer's quantization method, that method's kernel, and the kernel's scales.
 
 
 class Snapshot:
     """Reads all that can be reached from `root`: modules, and the objects that they hold from `helper_packages`.
 
+    It never reads views of `kv_caches`, whose memory may not all be mapped.
     Raises UnsupportedError if a tensor cannot be read. Once made, it keeps no tensor alive.
     """
 
-    def __init__(self, root: object, helper_packages: tuple[str, ...] = ()) -> None:
+    def __init__(self, root: object, helper_packages: tuple[str, ...] = (), kv_caches: Collection[range] = ()) -> None:
         self.has_hidden_weights = False  # A layer has handed its weight to a CPU kernel, and kept only a handle.
         self._helper_packages = helper_packages
+        self._kv_caches = kv_caches  # By address.
         self._values: dict[str, object] = {}  # Tensors' digests, and floats.
         self._options: dict[str, object] = {}  # Other scalars. Many say where the engine runs, and differ in replicas.
-        self._code: dict[str, object] = {}
-        self._helper_classes: dict[str, type] = {}
+        self._code: dict[str, object] = {"the hooks of all modules": [key for hooks in _GLOBAL_HOOKS for key in hooks]}
+        self._helper_code: dict[str, object] = {}  # Helpers may be made on first use, so a new one is no change.
         self._addresses: dict[str, int] = {}
         self._seen: set[int] = set()
         self._tensors: dict[str, torch.Tensor] = {}
@@ -51,7 +55,7 @@ class Snapshot:
         return _differences(self._values, start._values) + _differences(self._options, start._options)
 
     def changed_code(self, start: "Snapshot") -> list[str]:
-        replaced = [path for path, kind in start._helper_classes.items() if self._helper_classes.get(path) is not kind]
+        replaced = [path for path, code in start._helper_code.items() if self._helper_code.get(path) != code]
         return _differences(self._code, start._code) + replaced
 
     def moved_tensors(self, start: "Snapshot") -> list[str]:
@@ -76,12 +80,12 @@ class Snapshot:
             self._visit_object(path, value, depth)
 
     def _visit_object(self, path: str, value: object, depth: int) -> None:
-        if depth == 0 and not callable(value):
-            self._helper_classes[path] = type(value)
-        elif depth == 0 and "load" not in path.rpartition(".")[2]:  # Trainers often patch a layer's loader.
+        kind: Any = type(value)
+        if depth == 0 and callable(value) and "load" not in path.rpartition(".")[2]:  # Trainers patch loaders.
             self._code[path] = _identify(value)
-        is_helper = type(value).__module__.startswith(self._helper_packages)
+        is_helper = kind.__module__.startswith(self._helper_packages)
         if is_helper and depth < _MAX_HELPER_DEPTH and self._is_new(value):
+            self._helper_code[path] = kind, [_identify(getattr(value, name)) for name in _compute_methods(kind)]
             self._visit_all(path, getattr(value, "__dict__", {}).items(), depth + 1)
 
     def _visit_all(self, path: str, items: Iterable[tuple[object, object]], depth: int) -> None:
@@ -92,7 +96,10 @@ class Snapshot:
     def _visit_module(self, path: str, module: torch.nn.Module) -> None:
         kind: Any = type(module)
         attributes = {name: value for name, value in vars(module).items() if name not in _MODULE_INTERNALS}
-        self._code[f"the class of {path or 'the model'}"] = kind, [getattr(kind, name) for name in _forward_names(kind)]
+        self._code[f"the class of {path or 'the model'}"] = (
+            kind,
+            [getattr(kind, name) for name in _compute_methods(kind)],
+        )
         self._code[f"the hooks of {path or 'the model'}"] = [*module._forward_pre_hooks, *module._forward_hooks]
         weights = [each for name, each in module._parameters.items() if "weight" in name and each is not None]
         if any(each.is_cpu and not each.numel() for each in weights):
@@ -116,10 +123,12 @@ class Snapshot:
         for path, tensor in tensors.items():
             if tensor.layout != torch.strided or tensor.is_quantized or (tensor.numel() and not tensor.data_ptr()):
                 raise UnsupportedError(f"the tensor {path} cannot be read")
+            if any(tensor.data_ptr() in addresses for addresses in self._kv_caches):
+                continue
             views[path] = tensor.device, tensor.data_ptr(), (tuple(tensor.shape), tensor.stride(), str(tensor.dtype))
             if tensor.numel() and not tensor.is_cpu:
                 self._addresses[path] = tensor.data_ptr()
-        distinct = dict(zip(views.values(), tensors.values(), strict=True))  # Tied weights are read once.
+        distinct = {view: tensors[path] for path, view in views.items()}  # Tied weights are read once.
         digests = dict(zip(distinct, digest_tensors(distinct.values()), strict=True))
         self._values |= {path: (view[-1], digests[view]) for path, view in views.items()}
 
@@ -150,5 +159,6 @@ def _is_scratch(name: object) -> bool:
 
 
 @functools.cache
-def _forward_names(kind: type) -> list[str]:
-    return [name for name in dir(kind) if "forward" in name and inspect.isfunction(getattr(kind, name, None))]
+def _compute_methods(kind: type) -> list[str]:
+    names = [name for name in dir(kind) if "forward" in name or "apply" in name]
+    return [name for name in names if inspect.isfunction(inspect.getattr_static(kind, name, None))]

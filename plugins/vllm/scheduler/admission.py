@@ -23,8 +23,8 @@ MAX_DIGEST_SECONDS = 5.0  # After this, a request no longer waits for its adapte
 NUM_MEDIA_BUCKETS = 1 << 23
 
 _CLIENT_NAMED_MEDIA = (
-    "A medium is not named by its content, so only what comes before it is shared. Send it without a uuid, and use "
-    "--enable-prefix-caching or a --mm-processor-cache-gb above 0."
+    "A medium is not known to be named by its content, so only what comes before it is shared. Send it without a "
+    "uuid, and use --enable-prefix-caching or a --mm-processor-cache-gb above 0."
 )
 _AMBIGUOUS_EMBEDDINGS = (
     "A prompt's embeddings did not show which of its positions are tokens, and vLLM does not hash that. Send rows of "

@@ -27,7 +27,7 @@ _HARMLESS_CALLS = (
     *("add_lora", "remove_lora", "pin_lora", "list_loras", "flush_aux_output", "profile", "check_health", "shutdown"),
     *("get_supported_tasks", "get_kv_connector_handshake_metadata", "get_model_inspection", "save_sharded_state"),
     *("compute_weight_checksums", "has_incomplete_weight_update", "supports_draft_weight_updates"),
-    *("checkpoint_prepare", "checkpoint_restore"),
+    *("checkpoint_prepare", "checkpoint_restore", "release_late_interaction_query_cache"),
 )
 
 _STALE_KV = "It may rest on KV from before the weights changed. Reset the prefix cache with each update."

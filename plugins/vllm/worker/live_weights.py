@@ -1,5 +1,6 @@
 """Tells the scheduler what one rank's weights are now. vLLM never tells a connector that they have changed."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -29,6 +30,11 @@ class LiveWeights:
         self._config = config
         self._start: Snapshot | None = None
         self._start_problem = ""
+        self._kv_caches: set[range] = set()
+
+    def leave_out(self, kv_caches: Iterable[torch.Tensor]) -> None:
+        storages = [tensor.untyped_storage() for tensor in kv_caches]
+        self._kv_caches = {range(each.data_ptr(), each.data_ptr() + each.nbytes()) for each in storages}
 
     def start(self) -> str | None:
         """Remember the model after vLLM's warm-up. Return its digest, if that covers all of its weights."""
@@ -52,7 +58,8 @@ class LiveWeights:
         prefetch = self._config.offload_config.prefetch
         if self._config.parallel_config.enable_eplb or prefetch.offload_group_size:
             raise UnsupportedError("EPLB or offloading by prefetching moves them while it runs")
-        return Snapshot({"": self._worker.get_model(), "drafter": self._worker.get_draft_model()}, _HELPER_PACKAGES)
+        models = {"": self._worker.get_model(), "drafter": self._worker.get_draft_model()}
+        return Snapshot(models, _HELPER_PACKAGES, self._kv_caches)
 
     def _compare(self, now: Snapshot, start: Snapshot) -> WeightsReport:
         changed = now.changed_values(start)

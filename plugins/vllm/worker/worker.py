@@ -190,6 +190,7 @@ class ConnectorWorker:
         for group_id, group in groups.items():
             if group.specs:
                 self._describe_group(group_id, group, tensors)
+        self._weights.leave_out(tensors[name] for name in specs)
         # Recurrent states come as plain bytes, whatever their type.
         attention = [name for group in groups.values() if group.kind != compat.RECURRENT for name in group.specs]
         is_quantized = any(tensors[name].element_size() == 1 for name in attention)
