@@ -10,13 +10,14 @@ from setuptools import Extension, setup
 # By default a failed build leaves the package to the kernel's Python twin. The project's own builds must not fail.
 IS_STRICT = os.environ.get("MOONCAKE_CONN_STRICT_BUILD") == "1"
 WARNINGS = ["-Wall", "-Wextra", "-Wshadow", "-Wno-unused-parameter", "-Werror"]
-# pool/kernel.py uses a build only if the sources beside it still have this checksum.
-SOURCES_CRC = zlib.crc32(b"".join(Path(path).read_bytes() for path in sorted(glob("mooncake_conn/pool/native/*.[ch]"))))
+FOLDER = "mooncake_conn/pool/segments/native"
+# kernel.py uses a build only if the sources beside it still have this checksum.
+SOURCES_CRC = zlib.crc32(b"".join(Path(path).read_bytes() for path in sorted(glob(f"{FOLDER}/*.[ch]"))))
 
 kernel = Extension(
-    "mooncake_conn.pool._native",
-    sources=sorted(glob("mooncake_conn/pool/native/*.c")),
-    depends=sorted(glob("mooncake_conn/pool/native/*.h")),
+    "mooncake_conn.pool.segments._native",
+    sources=sorted(glob(f"{FOLDER}/*.c")),
+    depends=sorted(glob(f"{FOLDER}/*.h")),
     define_macros=[
         ("Py_LIMITED_API", "0x030B0000"),  # With the stable ABI, one build serves Python 3.11 and all later ones.
         ("PY_SSIZE_T_CLEAN", None),

@@ -135,4 +135,4 @@ for module in pkgutil.walk_packages(mooncake_conn.__path__, "mooncake_conn."):
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert "mooncake_conn.pool.audit" in result.stdout.split()
+    assert "mooncake_conn.pool.admin.audit" in result.stdout.split()

@@ -10,8 +10,8 @@ from rich.text import Text
 
 from ..errors import PoolError, printable
 from ..identity import Difference, differences, have_same_host
-from ..pool.directory import Directory, UntrustedFileError
-from ..pool.slots import Slots
+from ..pool.segments.directory import Directory, UntrustedFileError
+from ..pool.slots.allocator import Slots
 from ..settings import MAX_CAPACITY_BYTES, Settings, TierUrl, format_size
 from .host import Finding, Level, check_kernel, check_memory, check_permissions, check_remove_ipc
 from .inspect import (

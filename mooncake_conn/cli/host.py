@@ -10,9 +10,9 @@ from typing import Literal, NamedTuple
 
 from ..errors import PoolError
 from ..identity import Difference
-from ..pool import kernel
-from ..pool.directory import SHM_PATH, Directory
-from ..pool.memory import filesystem_of, memory_limits, tmpfs_limit
+from ..pool.segments import kernel
+from ..pool.segments.directory import SHM_PATH, Directory
+from ..pool.segments.limits import filesystem_of, memory_limits, tmpfs_limit
 from ..settings import Settings, format_size
 
 FIRST_LOGIN_UID = 1000  # logind leaves the memory of system users alone.

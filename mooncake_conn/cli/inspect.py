@@ -11,12 +11,12 @@ import numpy as np
 
 from ..errors import printable
 from ..identity import MODEL_DIGEST_BYTES, Fixes
-from ..pool.directory import SHM_PATH, TABLE_NAME, Directory, list_pools
-from ..pool.records import Record, read_records
-from ..pool.slots import Slots
+from ..pool.admin.hit_counters import Benefit, read_benefits
+from ..pool.admin.records import Record, read_records
+from ..pool.index.table import DamagedTableError
+from ..pool.segments.directory import SHM_PATH, TABLE_NAME, Directory, list_pools
+from ..pool.slots.allocator import Slots
 from ..pool.store import Store
-from ..pool.table import DamagedTableError
-from ..pool.tally import Benefit, read_benefits
 from ..settings import MAX_CAPACITY_BYTES, Settings
 from .output import CommandError
 

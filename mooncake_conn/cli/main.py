@@ -120,7 +120,7 @@ def _parser() -> argparse.ArgumentParser:
         help="probe this tier too, besides the engines' own",
     )
 
-    add = command("hash", "prefix:hash_prompts", "hash token ids, and show how far they are cached").add_argument
+    add = command("hash", "hashes:hash_prompts", "hash token ids, and show how far they are cached").add_argument
     add(
         "tokens",
         nargs="*",

@@ -11,12 +11,12 @@ from collections import Counter
 from dataclasses import asdict
 
 from ..errors import FaultLog
-from ..pool import maintenance
-from ..pool.audit import Problem, Report, audit
-from ..pool.directory import TABLE_NAME, Directory
-from ..pool.memory import resolve_capacity, tightest_limit
-from ..pool.slots import Slots
-from ..pool.table import DamagedTableError, Field, Table
+from ..pool.admin import maintenance
+from ..pool.admin.audit import Problem, Report, audit
+from ..pool.index.table import DamagedTableError, Field, Table
+from ..pool.segments.directory import TABLE_NAME, Directory
+from ..pool.segments.limits import resolve_capacity, tightest_limit
+from ..pool.slots.allocator import Slots
 from ..settings import MAX_CAPACITY_BYTES, MIN_CAPACITY_BYTES, Settings, TierUrl, format_size
 from .inspect import Model, attached, pool_exists, read_models
 from .output import CommandError, conclude, counted, progress_bar, warn

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..pool.table import MAX_SLOTS
+from ..pool.index.table import MAX_SLOTS
 from ..settings import Settings, format_size
 from .output import CommandError, conclude, console, counted, progress_bar, say, table, warn
 from .simulation import lru_hits, pool_hits

@@ -6,9 +6,9 @@ from argparse import Namespace
 from dataclasses import replace
 from typing import Any
 
-from ..pool import maintenance
-from ..pool.directory import SHM_PATH, Directory
-from ..pool.memory import tightest_limit
+from ..pool.admin import maintenance
+from ..pool.segments.directory import SHM_PATH, Directory
+from ..pool.segments.limits import tightest_limit
 from ..settings import Settings, format_size
 from .output import CommandError, conclude, console, say, table
 

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from ..identity import namespace_digest
-from ..pool.directory import Directory
-from ..pool.eviction import Chain
-from ..pool.lease import MAX_LEASE_BLOCKS
-from ..pool.shadows import Demand, Shadows
-from ..pool.table import Keys, Table, namespace_key
-from ..pool.victims import Victims
+from ..pool.eviction.policy import Chain
+from ..pool.eviction.shadow_file import Demand, Shadows
+from ..pool.eviction.victims import Victims
+from ..pool.index.table import Keys, Table, namespace_key
+from ..pool.segments.directory import Directory
+from ..pool.slots.lease import MAX_LEASE_BLOCKS
 from ..settings import MAX_CAPACITY_BYTES, Settings
 
 FACTS = "replay"

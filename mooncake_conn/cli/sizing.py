@@ -6,9 +6,9 @@ from typing import Any
 from rich.console import RenderableType
 
 from ..errors import printable
-from ..pool.shadow_caches import CAPACITY_RATIOS, OWN_SIZE
-from ..pool.shadows import shadows_bytes
-from ..pool.slots import Slots
+from ..pool.eviction.shadow_caches import CAPACITY_RATIOS, OWN_SIZE
+from ..pool.eviction.shadow_file import shadows_bytes
+from ..pool.slots.allocator import Slots
 from ..settings import Settings, format_size
 from .output import MAX_TEXT, counted
 

@@ -10,8 +10,8 @@ from rich.live import Live
 from rich.text import Text
 
 from ..errors import printable
-from ..pool.directory import SHM_PATH
-from ..pool.table import Field
+from ..pool.index.table import Field
+from ..pool.segments.directory import SHM_PATH
 from ..settings import Settings, format_size
 from .inspect import Model, attached, chosen_pools, explain_no_pool, read_models, require_folder
 from .output import MAX_TEXT, CommandError, conclude, console, counted, duration, table

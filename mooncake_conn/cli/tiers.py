@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from ..identity import Fixes
-from ..pool.records import Record
+from ..pool.admin.records import Record
 from ..settings import MAX_TIERS, Settings, TierUrl, parse_tier
 from ..tiers import admin
 from ..tiers.base import as_sentence

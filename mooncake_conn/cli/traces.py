@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import xxhash
 
 from ..errors import printable
-from ..pool.eviction import MAX_CHAIN_BLOCKS
-from ..pool.table import Keys, hash_keys
+from ..pool.eviction.policy import MAX_CHAIN_BLOCKS
+from ..pool.index.table import Keys, hash_keys
 from .inputs import (
     REMARK,
     TOKEN_FIELDS,

@@ -4,19 +4,19 @@ This interface is internal, and may change. Start with `CacheClient`. No call ra
 miss instead, and the log says why.
 """
 
-from ..pool.buffers import ArrayRows
-from ..pool.eviction import MAX_CHAIN_BLOCKS, Priorities
-from ..pool.index import Group
-from ..pool.lease import BlockBatch, Outcome
-from ..pool.segment import FORMAT_VERSION
-from ..pool.shadows import Demand
+from ..pool.eviction.policy import MAX_CHAIN_BLOCKS, Priorities
+from ..pool.eviction.shadow_file import Demand
+from ..pool.index.prefix_index import Group
+from ..pool.segments.buffers import ArrayRows
+from ..pool.segments.segment import FORMAT_VERSION
+from ..pool.slots.lease import BlockBatch, Outcome
 from .cache import CacheClient
 from .layout import GroupLayout, Transfer, part_namespace
 from .model_cache import BlockIds, ModelCache, SavePlan
-from .pace import Pace
 from .prefetch import Prefetch
+from .prefill_lock import PrefixClaim
+from .prefill_rate import Pace
 from .prefix import Prefix
-from .prefix_claim import PrefixClaim
 from .registry import EngineInfo
 from .stats import COUNTERS, GAUGES, Stats, counter_keys, label_name
 from .watcher import BlockWatcher

@@ -11,11 +11,11 @@ from typing import Any
 from ..errors import logger
 from ..identity import MODEL_DIGEST_BYTES, namespace_digest
 from ..pool import transfer
-from ..pool.buffers import Blocks
-from ..pool.directory import SHM_PATH
-from ..pool.eviction import Priorities
-from ..pool.lease import BlockBatch, Outcome, ReadLease
-from ..pool.retirement import retire
+from ..pool.admin.retirement import retire
+from ..pool.eviction.policy import Priorities
+from ..pool.segments.buffers import Blocks
+from ..pool.segments.directory import SHM_PATH
+from ..pool.slots.lease import BlockBatch, Outcome, ReadLease
 from ..pool.store import Store
 from ..settings import Settings
 from .layout import GroupLayout, ModelLayout

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..identity import part_digest
-from ..pool.eviction import Priorities
-from ..pool.index import Group, PrefixIndex
-from ..pool.segment import slot_bytes
+from ..pool.eviction.policy import Priorities
+from ..pool.index.prefix_index import Group, PrefixIndex
+from ..pool.segments.segment import slot_bytes
 
 MAX_SHARDS = 16  # The largest tensor parallel size whose blocks other sizes look for.
 MAX_CACHED_INDEXES = 1024

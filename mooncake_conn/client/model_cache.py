@@ -9,17 +9,15 @@ import numpy as np
 
 from ..errors import MissReason
 from ..identity import part_digest
-from ..pool.claims import ClaimBoard
-from ..pool.shadows import Demand
-from ..pool.slots import Slots
+from ..pool.eviction.shadow_file import Demand
+from ..pool.index.table import ROW, Field, Integers, Table
+from ..pool.slots.allocator import Slots
 from ..pool.store import Store
-from ..pool.table import ROW, Field, Integers, Table
 from . import reservations, tails
 from .layout import GroupLayout, ModelLayout, Transfer
-from .pace import Pace
 from .prefetch import Prefetch, Prefetcher
+from .prefill_board import ClaimBoard
 from .prefix import Prefix
-from .prefix_claim import PrefixClaim
 from .stats import Stats
 from .watcher import BlockWatcher
 
@@ -51,9 +49,9 @@ class ModelCache:
         self.is_closed = False
         self._store = store
         self._prefetcher = prefetcher
-        self._stats = stats
+        self.stats = stats
         self._layout = layout
-        self._claims = ClaimBoard(store)
+        self.prefill_board = ClaimBoard(store)
         self._open_saves: set[SavePlan] = set()
         self._saving: dict[tuple[bytes, int, bytes], SavePlan] = {}  # Requests in one batch often share a prefix.
         self._late_reservations: dict[SavePlan, set[Prefix]] = {}  # They need blocks that another request saves.
@@ -64,13 +62,6 @@ class ModelCache:
         """Return an empty chain. A `variant` has the facts of something that changes KV, such as an adapter."""
         namespace = self.namespace if variant is None else part_digest(self.namespace, variant)
         return Prefix(self.namespace, namespace, self._layout)
-
-    def new_claim(self, prefix: Prefix, pace: Pace, *, is_handoff: bool = False) -> PrefixClaim:
-        """Return a request's means to wait for another engine that computes its prefix, and to be waited for.
-
-        In a handoff, both the prefill and its decoder set `is_handoff`. Then every block is worth a wait.
-        """
-        return PrefixClaim(self, self._claims, self._stats, prefix, pace, is_handoff=is_handoff)
 
     def new_watcher(self) -> BlockWatcher:
         return BlockWatcher(self._store, self._layout)
@@ -171,7 +162,7 @@ class ModelCache:
                     prefix.advance(slots, min(end, len(prefix)), prompt_end - prompt_end % self.alignment)
                 transfers = self._choose_saves(slots.table, prefix, blocks, self._longest_save(slots, start, end))
                 return self._open_save(SavePlan(prefix, transfers, start)) if transfers else None
-        self._stats.count_skipped(sum(map(len, blocks.values())), MissReason.ERROR)
+        self.stats.count_skipped(sum(map(len, blocks.values())), MissReason.ERROR)
         return None
 
     def end_save(self, plan: SavePlan, *, has_stored: bool) -> None:
@@ -195,7 +186,7 @@ class ModelCache:
 
     def close(self) -> None:
         self.is_closed = True
-        self._claims.close()
+        self.prefill_board.close()
 
     def _plan_load(self, table: Table, prefix: Prefix, blocks: Mapping[int, BlockIds]) -> list[Transfer]:
         transfers = []
@@ -219,7 +210,7 @@ class ModelCache:
             block_ids = blocks.get(layout.id, {})
             indices = np.fromiter(block_ids, np.int64, len(block_ids))
             fitting = indices[indices < end // layout.group.stride]
-            self._stats.count_skipped(len(indices) - len(fitting), MissReason.FULL)
+            self.stats.count_skipped(len(indices) - len(fitting), MissReason.FULL)
             missing = fitting[_locate(table, prefix, group_index, fitting) < 0].tolist()
             keys = [(prefix.namespace, layout.id, prefix.hashes[each]) for each in _positions(layout, missing)]
             savers = list(map(self._saving.get, keys))

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from ..identity import have_same_host
-from ..pool.directory import TABLE_NAME, Directory, list_pools
-from ..pool.records import Record, has_record, read_record, read_records, record_slots
-from ..pool.slots import Slots
+from ..pool.admin.records import Record, has_record, read_record, read_records, record_slots
+from ..pool.index.table import Field, Table
+from ..pool.segments.directory import TABLE_NAME, Directory, list_pools
+from ..pool.slots.allocator import Slots
 from ..pool.store import Store
-from ..pool.table import Field, Table
 
 RECHECK_SECONDS = 1.0
 

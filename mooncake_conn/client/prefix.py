@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..pool.eviction import MAX_CHAIN_BLOCKS, Chain, Priorities
-from ..pool.index import Layout
-from ..pool.shadows import Demand
-from ..pool.slots import Slots
-from ..pool.table import Integers, Keys, Table, namespace_key
+from ..pool.eviction.policy import MAX_CHAIN_BLOCKS, Chain, Priorities
+from ..pool.eviction.shadow_file import Demand
+from ..pool.index.prefix_index import Layout
+from ..pool.index.table import Integers, Keys, Table, namespace_key
+from ..pool.slots.allocator import Slots
 from .layout import ModelLayout
 
 

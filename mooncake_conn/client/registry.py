@@ -10,9 +10,9 @@ from typing import Any
 
 from ..errors import logger, printable
 from ..identity import MODEL_ID_PREFIX, Fixes, differences, namespace_digest
-from ..pool import kernel
-from ..pool.records import Record, read_records
-from ..pool.slots import Slots
+from ..pool.admin.records import Record, read_records
+from ..pool.segments import kernel
+from ..pool.slots.allocator import Slots
 from ..pool.store import Store
 from ..settings import format_size
 from .layout import ModelLayout

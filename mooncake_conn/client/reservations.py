@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..pool.eviction import GAP_SCALE, MAX_COUNT, POSITION_BITS, RESERVED_POSITION, positions_of
-from ..pool.table import Field, Integers, Table, namespace_key
+from ..pool.eviction.policy import GAP_SCALE, MAX_COUNT, POSITION_BITS, RESERVED_POSITION, positions_of
+from ..pool.index.table import Field, Integers, Table, namespace_key
 from .prefix import Prefix
 
 RESERVED_REQUESTS = 256  # Beyond the largest bonus that a popular block can have.

@@ -6,9 +6,9 @@ from typing import Any
 
 from ..counters import CounterKey, Counters
 from ..errors import FaultLog, MissReason
-from ..pool.lease import Outcome
+from ..pool.admin.hit_counters import Counts
+from ..pool.slots.lease import Outcome
 from ..pool.store import Store
-from ..pool.tally import Counts
 from ..settings import Settings
 from ..tiers import mover
 from .neighbours import DriftMonitor

@@ -6,10 +6,10 @@ attention block that is filled up to there. It continues the full blocks before 
 
 from collections.abc import Sequence
 
-from ..pool.eviction import Priorities
-from ..pool.index import Group, PrefixIndex
+from ..pool.eviction.policy import Priorities
+from ..pool.index.prefix_index import Group, PrefixIndex
+from ..pool.index.table import Table
 from ..pool.store import Store
-from ..pool.table import Table
 from .layout import GroupLayout, Transfer
 from .prefix import Prefix
 

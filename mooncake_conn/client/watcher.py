@@ -14,9 +14,9 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from ..pool.index import Layout
+from ..pool.index.prefix_index import Layout
+from ..pool.index.table import Field, Integers, Keys, Rows, Table, namespace_key
 from ..pool.store import Store
-from ..pool.table import Field, Integers, Keys, Rows, Table, namespace_key
 from .layout import ModelLayout
 from .prefix import Prefix
 

@@ -11,19 +11,21 @@ import numpy as np
 from ..errors import PoolError
 from ..identity import encode_facts, namespace_digest
 from ..settings import Settings
-from . import maintenance, segment, transfer
-from .buffers import measure
-from .directory import block_name
-from .eviction import MAX_CHAIN_BLOCKS, Chain
-from .index import Group, PrefixIndex
-from .lease import BlockBatch, MissError, discard, hold
-from .mapping import Bytes, lend
-from .memory import resolve_capacity
-from .records import Record, has_record, write_record
-from .shadows import Demand
-from .slots import Slots
+from . import transfer
+from .admin import maintenance
+from .admin.records import Record, has_record, write_record
+from .eviction.policy import MAX_CHAIN_BLOCKS, Chain
+from .eviction.shadow_file import Demand
+from .index.prefix_index import Group, PrefixIndex
+from .index.table import hash_keys, namespace_key
+from .segments import segment
+from .segments.buffers import measure
+from .segments.directory import block_name
+from .segments.limits import resolve_capacity
+from .segments.mapping import Bytes, lend
+from .slots.allocator import Slots
+from .slots.lease import BlockBatch, MissError, discard, hold
 from .store import Store
-from .table import hash_keys, namespace_key
 
 
 class Pool:

@@ -16,22 +16,15 @@ from numpy.typing import NDArray
 
 from ..errors import FaultLog, MissReason, PoolError
 from ..settings import Settings, format_size
-from .directory import Directory, File
-from .index import PrefixIndex, are_listed
-from .mapping import drop_kept_mappings, drop_released_mappings
-from .memory import filesystem_of, resolve_capacity
-from .records import Record, write_record
-from .segment import slot_bytes
-from .slots import Slots
-from .table import (
-    ATTACH_TIMEOUT_SECONDS,
-    LOCK_TIMEOUT_SECONDS,
-    DamagedTableError,
-    Field,
-    Keys,
-    Table,
-)
-from .tally import Counts, Tally
+from .admin.hit_counters import Counts, Tally
+from .admin.records import Record, write_record
+from .index.prefix_index import PrefixIndex, are_listed
+from .index.table import ATTACH_TIMEOUT_SECONDS, LOCK_TIMEOUT_SECONDS, DamagedTableError, Field, Keys, Table
+from .segments.directory import Directory, File
+from .segments.limits import filesystem_of, resolve_capacity
+from .segments.mapping import drop_kept_mappings, drop_released_mappings
+from .segments.segment import slot_bytes
+from .slots.allocator import Slots
 
 WATCH_SECONDS = 1.0
 RETRY_SECONDS = 1.0

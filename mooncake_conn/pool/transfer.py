@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Generator, Iterator
 
 from ..errors import MissReason
-from . import copies
-from .buffers import Blocks
-from .directory import UntrustedFileError
-from .eviction import Priorities
-from .lease import MAX_LEASE_BLOCKS, BlockBatch, Outcome, ReadLease, WriteLease, WrongSizeError, wide_lease_blocks
+from .eviction.policy import Priorities
+from .segments import copies
+from .segments.buffers import Blocks
+from .segments.directory import UntrustedFileError
+from .slots.lease import MAX_LEASE_BLOCKS, BlockBatch, Outcome, ReadLease, WriteLease, WrongSizeError, wide_lease_blocks
 from .store import Store
 
 

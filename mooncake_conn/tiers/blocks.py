@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..pool import kernel
-from ..pool.directory import block_name
-from ..pool.lease import MissError, SegmentLease
-from ..pool.mapping import Bytes
-from ..pool.segment import MAX_BLOCK_BYTES
+from ..pool.segments import kernel
+from ..pool.segments.directory import block_name
+from ..pool.segments.mapping import Bytes
+from ..pool.segments.segment import MAX_BLOCK_BYTES
+from ..pool.slots.lease import MissError, SegmentLease
 from ..pool.store import Store
 from .base import Buffer, Tier
 

@@ -75,7 +75,7 @@ def fan_out(kind, network, model, prompts, cold_answers):
 
 
 def time_the_claims():
-    from mooncake_conn_plugins.vllm.scheduler.prefill_claims import PrefillClaims
+    from mooncake_conn_plugins.vllm.scheduler.prefill_locks import PrefillClaims
 
     PrefillClaims.timings = []
 
@@ -94,7 +94,7 @@ def time_the_claims():
 
 
 def claim_seconds():
-    from mooncake_conn_plugins.vllm.scheduler.prefill_claims import PrefillClaims
+    from mooncake_conn_plugins.vllm.scheduler.prefill_locks import PrefillClaims
 
     assert PrefillClaims.timings, "The engine did not call the timed methods."
     return sum(PrefillClaims.timings)

@@ -14,9 +14,9 @@ from unittest import mock
 import numpy as np
 
 from mooncake_conn import Pool, block_hashes
-from mooncake_conn.pool import kernel, mapping
-from mooncake_conn.pool.segment import slot_bytes
-from mooncake_conn.pool.table import hash_keys
+from mooncake_conn.pool.index.table import hash_keys
+from mooncake_conn.pool.segments import kernel, mapping
+from mooncake_conn.pool.segments.segment import slot_bytes
 from tests.benchmarks.figures import Report, in_turns, ratios, scratch_pool, seconds
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30

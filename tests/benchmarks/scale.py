@@ -13,10 +13,10 @@ import numpy as np
 
 from mooncake_conn import Pool
 from mooncake_conn.client import BlockBatch, CacheClient, EngineInfo, Group, GroupLayout
-from mooncake_conn.pool import doubling
-from mooncake_conn.pool.buffers import Pieces
-from mooncake_conn.pool.directory import Directory
-from mooncake_conn.pool.table import Field, Table, namespace_key
+from mooncake_conn.pool.index import doubling
+from mooncake_conn.pool.index.table import Field, Table, namespace_key
+from mooncake_conn.pool.segments.buffers import Pieces
+from mooncake_conn.pool.segments.directory import Directory
 from mooncake_conn.settings import Settings
 from mooncake_conn.weights import digest_files
 from mooncake_conn_plugins.common.files import AdapterDigests

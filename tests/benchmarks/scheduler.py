@@ -10,11 +10,11 @@ from unittest import mock
 
 import numpy as np
 
-from mooncake_conn.pool.directory import Directory
-from mooncake_conn.pool.eviction import POSITION_BITS
-from mooncake_conn.pool.shadows import Shadows
-from mooncake_conn.pool.table import MAX_TICK, Table
-from mooncake_conn.pool.victims import Victims
+from mooncake_conn.pool.eviction.policy import POSITION_BITS
+from mooncake_conn.pool.eviction.shadow_file import Shadows
+from mooncake_conn.pool.eviction.victims import Victims
+from mooncake_conn.pool.index.table import MAX_TICK, Table
+from mooncake_conn.pool.segments.directory import Directory
 from mooncake_conn.settings import MAX_CAPACITY_BYTES, Settings
 from tests.benchmarks.figures import Report, ratios, scratch_pool, seconds
 from tests.plugins import rig

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 from mooncake_conn.identity import part_digest
-from mooncake_conn.pool.index import Group
+from mooncake_conn.pool.index.prefix_index import Group
 from mooncake_conn.tiers import Tier
 from mooncake_conn.tiers.blocks import PREFIX, Name
 from tests.benchmarks.figures import Report, in_turns, ratios, seconds

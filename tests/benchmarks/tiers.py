@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mooncake_conn.pool.table import hash_keys
+from mooncake_conn.pool.index.table import hash_keys
 from tests.benchmarks.figures import Report, in_turns, ratios, seconds
 from tests.tiers.hosts import NAMESPACE, Host, chain, content, wait_until
 from tests.tiers.network import Network, why_no_network

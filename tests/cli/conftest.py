@@ -5,7 +5,7 @@ import pytest
 
 from mooncake_conn import Pool
 from mooncake_conn.identity import ALGORITHM_FACT, SEED_FACT, namespace_digest
-from mooncake_conn.pool.records import Record
+from mooncake_conn.pool.admin.records import Record
 from mooncake_conn.pool.store import Store
 from mooncake_conn.settings import Settings
 from tests.cli.program import Program

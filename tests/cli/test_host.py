@@ -1,7 +1,7 @@
 import pytest
 
 from mooncake_conn.cli import host
-from mooncake_conn.pool.memory import Limit
+from mooncake_conn.pool.segments.limits import Limit
 
 USER = 54_321
 CONFIG, OFF, ON = "etc/systemd/logind.conf", "[Login]\nRemoveIPC=no\n", "[Login]\nRemoveIPC=yes\n"

@@ -5,7 +5,7 @@ import pty
 import signal
 
 from mooncake_conn import Pool
-from mooncake_conn.pool.table import Field
+from mooncake_conn.pool.index.table import Field
 from tests.cli.program import BLOCK_BYTES, SLOT_BYTES, Program, fill, held_bytes
 
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from mooncake_conn import Pool
-from mooncake_conn.pool.audit import audit
+from mooncake_conn.pool.admin.audit import audit
 from tests.engine.answers import assert_same_answer, random_prompt
 from tests.engine.counts import assert_served, wait_until
 
@@ -19,9 +19,9 @@ FATES = ("finishes", "is killed", "is stopped", "aborts")
 
 def be_patient():
     """The tests' machine is loaded, so a leader must never be left for being slow."""
-    from mooncake_conn.client import prefix_claim
+    from mooncake_conn.client import prefill_lock
 
-    prefix_claim.GRACE_SECONDS = prefix_claim.MAX_SECONDS_WITHOUT_BLOCKS = 600
+    prefill_lock.GRACE_SECONDS = prefill_lock.MAX_SECONDS_WITHOUT_BLOCKS = 600
 
 
 def add(llm, prompt, num_steps):

@@ -56,7 +56,7 @@ def _our_modules():
 
 
 def _uses_the_kernel():
-    return sys.modules["mooncake_conn.pool.kernel"].is_native
+    return sys.modules["mooncake_conn.pool.segments.kernel"].is_native
 
 
 def test_an_engine_from_a_wheel_shares_with_one_from_a_git_url(start_engine, llama, pool_name, repository, tmp_path):
@@ -81,7 +81,7 @@ def test_an_engine_from_a_wheel_shares_with_one_from_a_git_url(start_engine, lla
         (tmp_path / name / "tests").symlink_to(ROOT / "tests")
         engines.append(start_engine(llama, {"pool": pool_name}, fresh=tmp_path / name))
         modules = engines[-1].run(_our_modules)
-        assert {"mooncake_conn_plugins.vllm.connector", "mooncake_conn.pool._native"} <= set(modules)
+        assert {"mooncake_conn_plugins.vllm.connector", "mooncake_conn.pool.segments._native"} <= set(modules)
         assert engines[-1].run(_uses_the_kernel)
         assert all(Path(file).is_relative_to(packages) for file in modules.values())
         assert pool_name in run(tmp_path / name / "bin/mooncake-conn", "status", "--pool", pool_name, cwd=tmp_path)

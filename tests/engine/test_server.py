@@ -9,7 +9,7 @@ import pytest
 
 from mooncake_conn import Pool, block_hashes
 from mooncake_conn.identity import namespace_digest
-from mooncake_conn.pool.records import Record
+from mooncake_conn.pool.admin.records import Record
 from mooncake_conn.pool.store import Store
 from mooncake_conn.settings import Settings
 from tests.cli.program import Program

@@ -8,7 +8,7 @@ import random
 import pytest
 
 from mooncake_conn import Pool
-from mooncake_conn.pool.audit import audit
+from mooncake_conn.pool.admin.audit import audit
 from tests.plugins.rig import HASHES_LOOKAHEAD, RELEASE, prompt
 from tests.plugins.support import assert_nothing_left, counts, segments
 

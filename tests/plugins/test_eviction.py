@@ -9,7 +9,7 @@ from mooncake_conn import block_hashes
 from mooncake_conn.cli.inspect import attached
 from mooncake_conn.cli.simulation import lru_hits, pool_hits
 from mooncake_conn.cli.sizing import read_sizing
-from mooncake_conn.pool.table import Field, hash_keys
+from mooncake_conn.pool.index.table import Field, hash_keys
 from mooncake_conn.settings import Settings
 from tests.plugins.rig import prompt
 from tests.plugins.support import BLOCK, counts, faults, hit, segments

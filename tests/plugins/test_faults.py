@@ -8,7 +8,7 @@ import pytest
 
 from mooncake_conn import Pool
 from mooncake_conn.client import ModelCache
-from mooncake_conn.pool import buffers, kernel
+from mooncake_conn.pool.segments import buffers, kernel
 from tests.plugins.rig import prompt
 from tests.plugins.support import (
     assert_nothing_left,

@@ -3,8 +3,7 @@
 import pytest
 
 from mooncake_conn import Pool
-from mooncake_conn.client import prefix_claim
-from mooncake_conn.pool import claims
+from mooncake_conn.client import prefill_board, prefill_lock
 from mooncake_conn_plugins.vllm.scheduler import save_planner
 from tests.plugins.rig import multi_connector, prompt
 from tests.plugins.support import counts, faults, hit, only_warning, segments, serve
@@ -15,9 +14,9 @@ FOR_DECODER = {"extra_args": {"kv_transfer_params": {"do_remote_decode": True}}}
 
 @pytest.fixture(autouse=True)
 def endless_patience(monkeypatch):
-    monkeypatch.setattr(prefix_claim, "HANDOFF_GRACE_SECONDS", 600)
-    monkeypatch.setattr(prefix_claim, "MAX_SECONDS_WITHOUT_BLOCKS", 600)
-    monkeypatch.setattr(claims, "STOPPED_AFTER_SECONDS", 600)
+    monkeypatch.setattr(prefill_lock, "HANDOFF_GRACE_SECONDS", 600)
+    monkeypatch.setattr(prefill_lock, "MAX_SECONDS_WITHOUT_BLOCKS", 600)
+    monkeypatch.setattr(prefill_board, "STOPPED_AFTER_SECONDS", 600)
 
 
 def prefill(engine, tokens):

@@ -6,7 +6,7 @@ import pytest
 
 from mooncake_conn import Pool
 from mooncake_conn.client import neighbours
-from mooncake_conn.pool import tally
+from mooncake_conn.pool.admin import hit_counters
 from tests.cli.program import Program
 from tests.plugins.rig import prompt
 from tests.plugins.support import BLOCK, gauges, hit, only_warning, serve
@@ -34,10 +34,10 @@ def test_each_model_has_its_own_benefit_which_outlasts_its_engines(make_engine, 
 
 
 def test_the_recent_hit_rate_forgets_old_requests(make_engine, pool_name, monkeypatch):
-    monkeypatch.setattr(tally, "BATCH_REQUESTS", 1)
+    monkeypatch.setattr(hit_counters, "BATCH_REQUESTS", 1)
     engine = make_engine()
     assert [hit(engine, prompt(20, seed), max_tokens=1) for seed in range(5)] == [0] * 5
-    for _ in range(tally.NUM_BATCHES):
+    for _ in range(hit_counters.NUM_BATCHES):
         assert hit(engine, prompt(20), max_tokens=1) == 16
     (model,) = models_in(pool_name)
     assert (model["recent_requests"], model["recent_hit_rate"]) == (20, 16 / 20)

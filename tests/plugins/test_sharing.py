@@ -7,7 +7,7 @@ import tracemalloc
 import pytest
 import torch
 
-from mooncake_conn.pool.segment import slot_bytes
+from mooncake_conn.pool.segments.segment import slot_bytes
 from tests.plugins.rig import Media, prompt
 from tests.plugins.support import BLOCK, assert_nothing_left, counts, faults, hit, segments, serve
 

@@ -13,8 +13,8 @@ from mooncake_conn import Pool, SettingError
 from mooncake_conn.cli.main import main
 from mooncake_conn.client import CacheClient, ModelCache
 from mooncake_conn.hashing import ALGORITHMS, CRYPTOGRAPHIC
-from mooncake_conn.pool import kernel
-from mooncake_conn.pool.records import read_records
+from mooncake_conn.pool.admin.records import read_records
+from mooncake_conn.pool.segments import kernel
 from mooncake_conn_plugins import vllm as plugin
 from mooncake_conn_plugins.common import layout, staging
 from mooncake_conn_plugins.vllm import compat

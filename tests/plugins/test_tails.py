@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from mooncake_conn import block_hashes
-from mooncake_conn.client import prefix_claim
-from mooncake_conn.pool import claims
+from mooncake_conn.client import prefill_board, prefill_lock
 from tests.plugins.rig import HASHES_LOOKAHEAD, prompt
 from tests.plugins.support import assert_nothing_left, counts, faults, hit, segments, serve
 
@@ -102,9 +101,9 @@ def test_a_request_that_limits_its_saves_stores_no_tail(make_engine):
 
 @pytest.mark.parametrize("is_async", [False, True])
 def test_waiters_get_the_tail_and_load_it_once(make_engine, monkeypatch, is_async):
-    monkeypatch.setattr(prefix_claim, "GRACE_SECONDS", 600)
-    monkeypatch.setattr(prefix_claim, "MIN_POLL_SECONDS", 0)
-    monkeypatch.setattr(claims, "STOPPED_AFTER_SECONDS", 600)
+    monkeypatch.setattr(prefill_lock, "GRACE_SECONDS", 600)
+    monkeypatch.setattr(prefill_lock, "MIN_POLL_SECONDS", 0)
+    monkeypatch.setattr(prefill_board, "STOPPED_AFTER_SECONDS", 600)
     leader, waiter = (make_engine(**FINE, async_scheduling=is_async) for _ in range(2))
     leader.add(prompt(1400))
     results = [waiter.add(prompt(1400), 3) for _ in range(3)]

@@ -17,7 +17,7 @@ from vllm.model_executor.model_loader.checkpoint_weight_patch import (
 )
 
 from mooncake_conn import Pool
-from mooncake_conn.pool.records import read_records
+from mooncake_conn.pool.admin.records import read_records
 from tests.cli.program import Program
 from tests.plugins.rig import Media, multi_connector, prompt, training
 from tests.plugins.rig.training import NAMES, tensors, write_checkpoint

@@ -8,9 +8,8 @@ from multiprocessing.pool import ThreadPool
 import pytest
 
 from mooncake_conn import Pool
-from mooncake_conn.client import pace, prefix_claim
-from mooncake_conn.pool import claims
-from mooncake_conn.pool.audit import audit
+from mooncake_conn.client import prefill_board, prefill_lock, prefill_rate
+from mooncake_conn.pool.admin.audit import audit
 from tests.plugins.rig import HASHES_LOOKAHEAD, multi_connector, prompt
 from tests.plugins.support import assert_nothing_left, counts, faults, serve
 from tests.plugins.test_chaos import run_chaos
@@ -22,9 +21,9 @@ WHOLE_BLOCKS = 1088
 @pytest.fixture(autouse=True)
 def endless_patience(monkeypatch):
     """One thread steps all the engines, so the time that passes here says nothing of them."""
-    monkeypatch.setattr(prefix_claim, "GRACE_SECONDS", 600)
-    monkeypatch.setattr(prefix_claim, "MAX_SECONDS_WITHOUT_BLOCKS", 600)
-    monkeypatch.setattr(claims, "STOPPED_AFTER_SECONDS", 600)
+    monkeypatch.setattr(prefill_lock, "GRACE_SECONDS", 600)
+    monkeypatch.setattr(prefill_lock, "MAX_SECONDS_WITHOUT_BLOCKS", 600)
+    monkeypatch.setattr(prefill_board, "STOPPED_AFTER_SECONDS", 600)
 
 
 @pytest.fixture
@@ -273,8 +272,8 @@ def test_an_aborted_waiter_leaves_nothing(pair):
 
 
 def test_a_leader_that_hangs_is_awaited_about_as_long_as_computing_takes(make_engine, monkeypatch):
-    monkeypatch.setattr(prefix_claim, "GRACE_SECONDS", 0.01)
-    monkeypatch.setattr(pace, "UNMEASURED_SECONDS_PER_TOKEN", 600)  # Only its own pace can end the wait.
+    monkeypatch.setattr(prefill_lock, "GRACE_SECONDS", 0.01)
+    monkeypatch.setattr(prefill_rate, "UNMEASURED_SECONDS_PER_TOKEN", 600)  # Only its own pace can end the wait.
     leader, waiter = make_engine(max_batch_tokens=300), make_engine()
     serve(waiter, prompt(1100, seed=1))
     leader.add(PROMPT)
@@ -284,7 +283,7 @@ def test_a_leader_that_hangs_is_awaited_about_as_long_as_computing_takes(make_en
 
 
 def test_a_pause_does_not_count_as_time_spent_computing(make_engine, monkeypatch):
-    monkeypatch.setattr(prefix_claim, "GRACE_SECONDS", 0.01)
+    monkeypatch.setattr(prefill_lock, "GRACE_SECONDS", 0.01)
     leader, waiter = make_engine(max_batch_tokens=300), make_engine(max_batch_tokens=300)
     waiter.add(prompt(1100, seed=1))
     waiter.step()
@@ -300,9 +299,9 @@ def test_a_pause_does_not_count_as_time_spent_computing(make_engine, monkeypatch
 
 
 def test_warm_up_and_stalls_do_not_count_in_the_pace():
-    rate = pace.Pace(hash_block_size=16, hidden_size=10**9, step_tokens=1000, is_on_cpu=False)
+    rate = prefill_rate.Pace(hash_block_size=16, hidden_size=10**9, step_tokens=1000, is_on_cpu=False)
     rate.record(200, seconds=20)
-    assert rate.seconds(0, 250) == pytest.approx(4000 * pace.UNMEASURED_GPU_SECONDS_PER_TOKEN, rel=0.01)
+    assert rate.seconds(0, 250) == pytest.approx(4000 * prefill_rate.UNMEASURED_GPU_SECONDS_PER_TOKEN, rel=0.01)
     assert rate.step_seconds(0) == 0
     for work, seconds in ((1000, 1.5), (500, 300), (1000, 1.5), (64, 0.5), (64, 0.0001)):
         rate.record(work, seconds)
@@ -311,8 +310,8 @@ def test_warm_up_and_stalls_do_not_count_in_the_pace():
 
 @pytest.mark.parametrize("shape", ["full", "sliding", "hybrid"])
 def test_a_wait_has_a_fixed_end_once_no_more_blocks_arrive(make_engine, monkeypatch, shape):
-    monkeypatch.setattr(prefix_claim, "GRACE_SECONDS", 10**6)
-    monkeypatch.setattr(claims, "STOPPED_AFTER_SECONDS", 10**6)
+    monkeypatch.setattr(prefill_lock, "GRACE_SECONDS", 10**6)
+    monkeypatch.setattr(prefill_board, "STOPPED_AFTER_SECONDS", 10**6)
     leader, waiter = make_engine(max_batch_tokens=300, shape=shape), make_engine(shape=shape)
     leader.add(prompt(2000))
     leader.step()
@@ -324,18 +323,18 @@ def test_a_wait_has_a_fixed_end_once_no_more_blocks_arrive(make_engine, monkeypa
 
     for _ in range(3):
         leader.step()
-        let_pass(prefix_claim.MAX_SECONDS_WITHOUT_BLOCKS + 1)
+        let_pass(prefill_lock.MAX_SECONDS_WITHOUT_BLOCKS + 1)
         assert not waiter.step() and not faults(waiter)
-    let_pass(prefix_claim.MAX_SECONDS_WITHOUT_BLOCKS + 1)
+    let_pass(prefill_lock.MAX_SECONDS_WITHOUT_BLOCKS + 1)
     waiter.run()
     assert_answered(waiting)
     assert faults(waiter) == {"abandoned_waits slow": 1}
 
 
 def test_a_leader_that_proves_slow_is_left_before_the_deadline(pair, monkeypatch):
-    monkeypatch.setattr(prefix_claim, "PATIENCE", 1e9)
-    monkeypatch.setattr(prefix_claim, "GRACE_SECONDS", 0)
-    monkeypatch.setattr(pace, "UNMEASURED_SECONDS_PER_TOKEN", 1e-6)
+    monkeypatch.setattr(prefill_lock, "PATIENCE", 1e9)
+    monkeypatch.setattr(prefill_lock, "GRACE_SECONDS", 0)
+    monkeypatch.setattr(prefill_rate, "UNMEASURED_SECONDS_PER_TOKEN", 1e-6)
     leader, _, waiter, waiting = pair()
     time.sleep(0.05)
     leader.step()
@@ -392,17 +391,17 @@ def test_claims_take_no_memory_and_survive_check_and_clear(pair, pool_name):
 )
 def test_random_traffic_in_which_every_block_is_claimed(make_engine, use_staging, monkeypatch, pool_name, set_up):
     use_staging()
-    monkeypatch.setattr(prefix_claim, "MIN_OVERLAP_TOKENS", 16)
-    monkeypatch.setattr(prefix_claim, "MARK_SPACING_TOKENS", 16)
-    monkeypatch.setattr(prefix_claim, "GRACE_SECONDS", 0.02)
-    monkeypatch.setattr(pace, "MAX_UNMEASURED_SECONDS", 0.02)
+    monkeypatch.setattr(prefill_lock, "MIN_OVERLAP_TOKENS", 16)
+    monkeypatch.setattr(prefill_lock, "MARK_SPACING_TOKENS", 16)
+    monkeypatch.setattr(prefill_lock, "GRACE_SECONDS", 0.02)
+    monkeypatch.setattr(prefill_rate, "MAX_UNMEASURED_SECONDS", 0.02)
     options = {"settings": {"capacity": "1MiB"}, "max_batch_tokens": 24, "num_blocks": 28} | set_up
     engines = [make_engine(async_scheduling=is_async, **options) for is_async in (False, True)]
     with ThreadPool(1) as evictor:
         run_chaos(engines, pool_name, evictor, seed=0)
     assert sum(counts(engine)["hit_tokens"] for engine in engines) > 0
     assert all(stats["gauges"]["sharing"] for engine in engines for stats in engine.connector_stats)
-    monkeypatch.setattr(prefix_claim, "GRACE_SECONDS", 600)  # A claim that was left over would now stall this.
+    monkeypatch.setattr(prefill_lock, "GRACE_SECONDS", 600)  # A claim that was left over would now stall this.
     for engine in engines:
         with Pool(pool_name) as pool:
             pool.clear()

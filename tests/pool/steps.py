@@ -10,9 +10,9 @@ import sys
 from types import SimpleNamespace
 from unittest import mock
 
-from mooncake_conn.pool import mapping
+from mooncake_conn.pool.segments import mapping
 
-SYSTEM_MODULES = {"posix", "fcntl", "io", "_io", "mooncake_conn.pool._native"}
+SYSTEM_MODULES = {"posix", "fcntl", "io", "_io", "mooncake_conn.pool.segments._native"}
 # These change nothing that another process sees, and cannot fail.
 INERT = {"fspath", "getegid", "geteuid", "getgroups", "getpid", "strerror", "text_encoding", "urandom"}
 INERT |= {"checksum", "measure", "drop_mapping", "drop_all_mappings", "keep_mapping"}

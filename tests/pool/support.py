@@ -8,11 +8,11 @@ import signal
 import traceback
 from pathlib import Path
 
-from mooncake_conn.pool.audit import audit
-from mooncake_conn.pool.segment import slot_bytes
-from mooncake_conn.pool.shadows import shadows_bytes
-from mooncake_conn.pool.slots import MAX_RECORD_RESERVE_BYTES
-from mooncake_conn.pool.table import MIN_SLOTS, table_bytes
+from mooncake_conn.pool.admin.audit import audit
+from mooncake_conn.pool.eviction.shadow_file import shadows_bytes
+from mooncake_conn.pool.index.table import MIN_SLOTS, table_bytes
+from mooncake_conn.pool.segments.segment import slot_bytes
+from mooncake_conn.pool.slots.allocator import MAX_RECORD_RESERVE_BYTES
 
 FACTS = {"model": "test"}
 SIZE = 16_000

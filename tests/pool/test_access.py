@@ -6,7 +6,7 @@ import stat
 import pytest
 
 from mooncake_conn import Pool, PoolError, SettingError
-from mooncake_conn.pool.records import Record, read_records
+from mooncake_conn.pool.admin.records import Record, read_records
 
 from . import support
 from .host import CLONE_NEWIPC, CLONE_NEWPID, become, needs_namespaces, needs_root, unshare

@@ -10,8 +10,8 @@ import pytest
 
 import mooncake_conn
 from mooncake_conn import Pool, PoolError, SettingError
-from mooncake_conn.pool.eviction import MAX_CHAIN_BLOCKS
-from mooncake_conn.pool.segment import MAX_BLOCK_BYTES
+from mooncake_conn.pool.eviction.policy import MAX_CHAIN_BLOCKS
+from mooncake_conn.pool.segments.segment import MAX_BLOCK_BYTES
 
 from . import support
 from .support import FACTS, SIZE, chain, content, get, put

@@ -66,7 +66,7 @@ def test_the_kernel_builds_without_a_warning_and_passes_under_the_sanitizers(sdi
     (tmp_path / "tests").symlink_to(ROOT / "tests")
     # Python frees little at its exit, and its own allocator would hide small overruns.
     sanitized = {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0", "PYTHONMALLOC": "malloc"}
-    check = "from mooncake_conn.pool import kernel; print(kernel.native.__file__)"
+    check = "from mooncake_conn.pool.segments import kernel; print(kernel.native.__file__)"
     assert Path(run(sys.executable, "-c", check, cwd=tmp_path, **sanitized).strip()).is_relative_to(tmp_path)
     # The sanitizer's own allocator can hang in a child that was forked beside threads.
     options = ("-q", "-p", "no:cacheprovider", "-c", os.devnull, "--rootdir", tmp_path, "-k", "not forked")
@@ -78,7 +78,7 @@ def test_the_kernel_builds_without_a_warning_and_passes_under_the_sanitizers(sdi
 def test_a_build_that_is_older_than_its_sources_is_not_used(tmp_path, pool_dir):
     shutil.copytree(ROOT / "mooncake_conn", tmp_path / "mooncake_conn")
     assert finding_of_doctor(tmp_path, pool_dir)["level"] == "ok"
-    with open(tmp_path / "mooncake_conn/pool/native/kernel.h", "a") as header:
+    with open(tmp_path / "mooncake_conn/pool/segments/native/kernel.h", "a") as header:
         header.write("void newer_function(void);\n")
     finding = finding_of_doctor(tmp_path, pool_dir)
     assert finding["level"] == "note" and "another version's sources" in finding["text"] and "again" in finding["fix"]

@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from mooncake_conn import PoolError
-from mooncake_conn.pool.lease import WriteLease
-from mooncake_conn.pool.records import Record, read_records
-from mooncake_conn.pool.table import ATTACH_TIMEOUT_SECONDS, LOCK_TIMEOUT_SECONDS
+from mooncake_conn.pool.admin.records import Record, read_records
+from mooncake_conn.pool.index.table import ATTACH_TIMEOUT_SECONDS, LOCK_TIMEOUT_SECONDS
+from mooncake_conn.pool.slots.lease import WriteLease
 
 from . import support
 from .support import FACTS, Child, chain, get, put, room_for

@@ -11,9 +11,9 @@ import stat
 import pytest
 
 from mooncake_conn import Pool, PoolError, SettingError
-from mooncake_conn.pool import memory
-from mooncake_conn.pool.records import Record
-from mooncake_conn.pool.table import ATTACH_TIMEOUT_SECONDS, LOCK_TIMEOUT_SECONDS, MIN_SLOTS
+from mooncake_conn.pool.admin.records import Record
+from mooncake_conn.pool.index.table import ATTACH_TIMEOUT_SECONDS, LOCK_TIMEOUT_SECONDS, MIN_SLOTS
+from mooncake_conn.pool.segments import limits
 
 from . import support
 from .steps import before_call
@@ -154,12 +154,12 @@ each_operation = pytest.mark.parametrize(
 def few_repeated_calls(operation, monkeypatch):
     """Every growth makes the same calls to read /proc and /sys. One operation keeps them, to save time."""
     if operation is not first_put:
-        limits = memory.memory_limits()
-        monkeypatch.setattr(memory, "memory_limits", lambda: limits)
+        found = limits.memory_limits()
+        monkeypatch.setattr(limits, "memory_limits", lambda: found)
 
 
 def calls_of(folder, operation):
-    memory.memory_limits()  # Its first use in a process makes more calls.
+    limits.memory_limits()  # Its first use in a process makes more calls.
     with Case(folder, operation) as case:
         with before_call(None, None) as calls:
             case.run()
@@ -192,7 +192,7 @@ def errors_of(call):
 @each_operation
 def test_a_kill_at_any_call_leaves_no_wrong_block_and_loses_no_capacity(pool_dir, operation):
     def die_at(case, number):
-        memory.memory_limits()
+        limits.memory_limits()
         with before_call(number, lambda: signal.raise_signal(signal.SIGKILL)):
             case.run()
 

@@ -8,10 +8,11 @@ import time
 import pytest
 
 from mooncake_conn import PoolError
-from mooncake_conn.pool import lease, store
-from mooncake_conn.pool.records import Record, read_records
-from mooncake_conn.pool.slots import Slots
-from mooncake_conn.pool.table import HEADER_BYTES, Field
+from mooncake_conn.pool import store
+from mooncake_conn.pool.admin.records import Record, read_records
+from mooncake_conn.pool.index.table import HEADER_BYTES, Field
+from mooncake_conn.pool.slots import lease
+from mooncake_conn.pool.slots.allocator import Slots
 
 from . import support
 from .support import FACTS, SIZE, Child, chain, get, overwrite, path_of, put, table_of

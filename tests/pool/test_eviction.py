@@ -6,11 +6,14 @@ import time
 
 import pytest
 
-from mooncake_conn.pool import doubling, lease, transfer, victims
-from mooncake_conn.pool.directory import Directory
-from mooncake_conn.pool.eviction import Chain, Priorities
-from mooncake_conn.pool.shadows import Demand, Shadows
-from mooncake_conn.pool.table import Field, Table
+from mooncake_conn.pool import transfer
+from mooncake_conn.pool.eviction import victims
+from mooncake_conn.pool.eviction.policy import Chain, Priorities
+from mooncake_conn.pool.eviction.shadow_file import Demand, Shadows
+from mooncake_conn.pool.index import doubling
+from mooncake_conn.pool.index.table import Field, Table
+from mooncake_conn.pool.segments.directory import Directory
+from mooncake_conn.pool.slots import lease
 from mooncake_conn.settings import Settings
 from tests.tiers.hosts import NAMESPACE, BarePool
 
@@ -106,7 +109,7 @@ def test_blocks_that_requests_return_to_outlast_one_off_prompts(open_pool):
 
 
 def test_without_the_bonus_those_conversations_miss(open_pool, monkeypatch):
-    monkeypatch.setattr("mooncake_conn.pool.eviction.MAX_COUNT", 1)
+    monkeypatch.setattr("mooncake_conn.pool.eviction.policy.MAX_COUNT", 1)
     assert hits_of_returning_conversations(open_pool(room_for(20))) == 0
 
 
@@ -247,7 +250,7 @@ def test_put_leaves_large_shadow_caches_to_the_thread_and_close_waits_for_it(ope
         return update(self)
 
     monkeypatch.setattr(Shadows, "_update", slow_update)
-    monkeypatch.setattr("mooncake_conn.pool.shadows.MIN_DEFERRED_ENTRIES", 0)
+    monkeypatch.setattr("mooncake_conn.pool.eviction.shadow_file.MIN_DEFERRED_ENTRIES", 0)
     pool = open_pool(room_for(20))
     assert serve(pool, [chain(number % 4, 4) for number in range(8)]) == [0] * 4 + [4] * 4
     pool.close()

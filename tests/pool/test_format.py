@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from mooncake_conn import Pool
-from mooncake_conn.pool.records import read_records
-from mooncake_conn.pool.table import ROW, Field
+from mooncake_conn.pool.admin.records import read_records
+from mooncake_conn.pool.index.table import ROW, Field
 from mooncake_conn.settings import Settings
 
 from . import support

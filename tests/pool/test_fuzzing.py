@@ -11,9 +11,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from mooncake_conn import Pool, PoolError
-from mooncake_conn.pool import segment
-from mooncake_conn.pool.records import Record, read_records
-from mooncake_conn.pool.table import HEADER_BYTES, MAGIC, ROW, Field
+from mooncake_conn.pool.admin.records import Record, read_records
+from mooncake_conn.pool.index.table import HEADER_BYTES, MAGIC, ROW, Field
+from mooncake_conn.pool.segments import segment
 
 from . import support
 from .support import FACTS, chain, get, put

@@ -2,8 +2,8 @@
 
 import pytest
 
-from mooncake_conn.pool.buffers import Pieces
-from mooncake_conn.pool.directory import File
+from mooncake_conn.pool.segments.buffers import Pieces
+from mooncake_conn.pool.segments.directory import File
 
 from .support import chain, get, put, room_for
 

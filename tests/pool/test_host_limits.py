@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from mooncake_conn import Pool, PoolError
-from mooncake_conn.pool import memory, slots
+from mooncake_conn.pool.segments import limits
+from mooncake_conn.pool.slots import allocator
 
 from . import support
 from .host import mount_tmpfs, needs_namespaces
@@ -46,8 +47,8 @@ def test_a_tmpfs_that_someone_else_fills_costs_growth_only(pool_dir, is_foreseen
         pool, filler = Pool("p", "7MiB", directory=pool_dir), pool_dir / "filler"
         assert put(pool, chain("old", 2), BLOCK) == 2
         if not is_foreseen:
-            limit = memory.tightest_limit(str(pool_dir))
-            monkeypatch.setattr(slots, "tightest_limit", lambda _: limit)
+            limit = limits.tightest_limit(str(pool_dir))
+            monkeypatch.setattr(allocator, "tightest_limit", lambda _: limit)
         filler.write_bytes(bytes(free_bytes(pool_dir)))
         assert get(pool, chain("old", 2), BLOCK) == 2
         for name in range(5):
@@ -89,7 +90,7 @@ def test_a_tmpfs_that_runs_out_of_inodes_recycles_its_slots(pool_dir, caplog):
 @pytest.fixture
 def cgroup(pool_name):
     """A cgroup with 128 MiB, inside this process's own."""
-    folders = memory._cgroup_folders(os.getpid())
+    folders = limits._cgroup_folders(os.getpid())
     for parent, kind in (folder for folder in folders if not any(other.parent == folder[0] for other, _ in folders)):
         folder = parent / pool_name
         try:
@@ -125,8 +126,8 @@ def test_the_files_of_cgroup_v2_are_read(tmp_path, monkeypatch):
         (tmp_path / f"memory.{name}").write_text(f"{value}\n")
     (tmp_path / "inner").mkdir()
     (tmp_path / "inner/memory.max").write_text("max\n")
-    monkeypatch.setattr(memory, "_cgroup_folders", lambda _: [(tmp_path / "inner", "cgroup2"), (tmp_path, "cgroup2")])
-    _, limit = memory.memory_limits()
+    monkeypatch.setattr(limits, "_cgroup_folders", lambda _: [(tmp_path / "inner", "cgroup2"), (tmp_path, "cgroup2")])
+    _, limit = limits.memory_limits()
     assert (limit.total_bytes, limit.free_bytes, limit.room_bytes) == (100 * MIB, 50 * MIB, 25 * MIB)
 
 
@@ -146,7 +147,7 @@ def test_running_out_of_descriptors_is_a_miss_with_one_warning(pool_name, caplog
 
 
 def test_a_directory_on_disk_works_with_a_warning(tmp_path, caplog):
-    if memory.filesystem_of(str(tmp_path)) == "tmpfs" or tmp_path.stat().st_dev == Path("/dev/shm").stat().st_dev:
+    if limits.filesystem_of(str(tmp_path)) == "tmpfs" or tmp_path.stat().st_dev == Path("/dev/shm").stat().st_dev:
         pytest.skip("the temporary folder is not on a disk")
     with Pool("p", "1MiB", directory=tmp_path) as pool:
         assert put(pool, chain("a", 4)) == get(pool, chain("a", 4)) == 4

@@ -24,11 +24,12 @@ from hypothesis import strategies as st
 
 from mooncake_conn import Pool
 from mooncake_conn.errors import MissReason
-from mooncake_conn.pool import kernel, mapping, transfer
-from mooncake_conn.pool.buffers import ArrayRows
-from mooncake_conn.pool.eviction import Priorities
-from mooncake_conn.pool.lease import BlockBatch, Outcome
-from mooncake_conn.pool.table import Rows, table_bytes
+from mooncake_conn.pool import transfer
+from mooncake_conn.pool.eviction.policy import Priorities
+from mooncake_conn.pool.index.table import Rows, table_bytes
+from mooncake_conn.pool.segments import kernel, mapping
+from mooncake_conn.pool.segments.buffers import ArrayRows
+from mooncake_conn.pool.slots.lease import BlockBatch, Outcome
 
 from . import support
 from .support import FACTS, Child, chain, get, put, room_for

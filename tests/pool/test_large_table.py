@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from mooncake_conn.client import BlockBatch, CacheClient
-from mooncake_conn.pool import doubling
-from mooncake_conn.pool.buffers import Pieces
-from mooncake_conn.pool.table import MIN_SLOTS, NUM_WAYS, Field, hash_keys, namespace_key, table_bytes
+from mooncake_conn.pool.index import doubling
+from mooncake_conn.pool.index.table import MIN_SLOTS, NUM_WAYS, Field, hash_keys, namespace_key, table_bytes
+from mooncake_conn.pool.segments.buffers import Pieces
 from mooncake_conn.settings import Settings
 
 from . import support

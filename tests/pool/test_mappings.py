@@ -3,7 +3,8 @@
 import os
 import time
 
-from mooncake_conn.pool import mapping, store
+from mooncake_conn.pool import store
+from mooncake_conn.pool.segments import mapping
 
 from . import support
 from .support import Child, chain, get, put, room_for

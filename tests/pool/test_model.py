@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 from mooncake_conn import Pool
-from mooncake_conn.pool.segment import slot_bytes
+from mooncake_conn.pool.segments.segment import slot_bytes
 
 from . import support
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from mooncake_conn.pool import threads
+from mooncake_conn.pool.segments import threads
 
 
 @pytest.mark.parametrize(

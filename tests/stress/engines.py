@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 from mooncake_conn import Pool
-from mooncake_conn.pool.audit import audit
+from mooncake_conn.pool.admin.audit import audit
 from tests.cli.program import Program
 from tests.engine.answers import random_prompt
 from tests.engine.counts import parse_metric

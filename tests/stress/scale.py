@@ -5,7 +5,7 @@ import statistics
 import time
 
 from mooncake_conn import Pool
-from mooncake_conn.pool import mapping
+from mooncake_conn.pool.segments import mapping
 from tests.pool import support
 from tests.pool.support import chain, get, put
 

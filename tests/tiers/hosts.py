@@ -12,12 +12,12 @@ import numpy as np
 from mooncake_conn.counters import Counters
 from mooncake_conn.identity import ALGORITHM_FACT, SEED_FACT, namespace_digest
 from mooncake_conn.pool import transfer
-from mooncake_conn.pool.buffers import Pieces
-from mooncake_conn.pool.eviction import Chain
-from mooncake_conn.pool.index import Group, PrefixIndex
-from mooncake_conn.pool.lease import BlockBatch
+from mooncake_conn.pool.eviction.policy import Chain
+from mooncake_conn.pool.index.prefix_index import Group, PrefixIndex
+from mooncake_conn.pool.index.table import hash_keys
+from mooncake_conn.pool.segments.buffers import Pieces
+from mooncake_conn.pool.slots.lease import BlockBatch
 from mooncake_conn.pool.store import Store
-from mooncake_conn.pool.table import hash_keys
 from mooncake_conn.settings import Settings
 from mooncake_conn.tiers.mover import FetchRequest, Mover
 

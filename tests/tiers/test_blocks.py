@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import xxhash
 
-from mooncake_conn.pool.index import Group
+from mooncake_conn.pool.index.prefix_index import Group
 from mooncake_conn.settings import parse_tier
 from mooncake_conn.tiers import Context, blocks
 from mooncake_conn.tiers.backends.folder import FolderTier

@@ -13,17 +13,17 @@ from hypothesis import strategies as st
 
 from mooncake_conn.counters import Counters
 from mooncake_conn.identity import part_digest
-from mooncake_conn.pool import maintenance
-from mooncake_conn.pool.directory import TABLE_NAME
-from mooncake_conn.pool.index import Group, alignment
-from mooncake_conn.pool.table import hash_keys
+from mooncake_conn.pool.admin import maintenance
+from mooncake_conn.pool.index.prefix_index import Group, alignment
+from mooncake_conn.pool.index.table import hash_keys
+from mooncake_conn.pool.segments.directory import TABLE_NAME
 from mooncake_conn.settings import parse_tier
 from mooncake_conn.tiers import Batching, Context, Tier, blocks, locks
 from mooncake_conn.tiers.backends.folder import MIN_LOAD_INTO_BYTES, FolderTier
 from mooncake_conn.tiers.blocks import Name
 from mooncake_conn.tiers.mover.fetch import Fetch
+from mooncake_conn.tiers.mover.fetch_limiter import Turns
 from mooncake_conn.tiers.mover.tier_client import TierClient
-from mooncake_conn.tiers.mover.turns import Turns
 from tests.tiers.hosts import NAMESPACE, BarePool, chain, fetch_request, wait_until
 
 HASHES = chain("a", 40)

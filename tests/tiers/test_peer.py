@@ -8,9 +8,9 @@ import pytest
 from mooncake_conn.counters import Counters
 from mooncake_conn.errors import SettingError
 from mooncake_conn.identity import ALGORITHM_FACT, SEED_FACT, namespace_digest
-from mooncake_conn.pool import maintenance
-from mooncake_conn.pool.index import Group
-from mooncake_conn.pool.records import Record
+from mooncake_conn.pool.admin import maintenance
+from mooncake_conn.pool.admin.records import Record
+from mooncake_conn.pool.index.prefix_index import Group
 from mooncake_conn.settings import Settings, parse_tier
 from mooncake_conn.tiers import admin
 from mooncake_conn.tiers.backends.peer import protocol

@@ -10,13 +10,13 @@ import pytest
 
 from mooncake_conn.counters import Counters
 from mooncake_conn.identity import part_digest
-from mooncake_conn.pool.index import Group
+from mooncake_conn.pool.index.prefix_index import Group
 from mooncake_conn.tiers import Batching
 from mooncake_conn.tiers.blocks import Name
 from mooncake_conn.tiers.mover import write_queue
 from mooncake_conn.tiers.mover.fetch import Fetch
+from mooncake_conn.tiers.mover.fetch_limiter import NUM_TURNS, Turns
 from mooncake_conn.tiers.mover.lookup_queue import NUM_LOOKUP_THREADS
-from mooncake_conn.tiers.mover.turns import NUM_TURNS, Turns
 from mooncake_conn.tiers.mover.write_back import RUN_BLOCKS
 from tests.tiers.hosts import NAMESPACE, PATIENCE_SECONDS, BarePool, chain, fetch_request, wait_until
 from tests.tiers.test_fetch import HASHES, MemoryTier, connect

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...pool.index import Group, Layout, are_listed
-from ...pool.table import Keys, Table
+from ...pool.index.prefix_index import Group, Layout, are_listed
+from ...pool.index.table import Keys, Table
 from ..blocks import Name
 
 # The states of a block, from worst to best. They are compared as numbers.

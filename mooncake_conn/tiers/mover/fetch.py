@@ -14,16 +14,16 @@ from concurrent.futures import Future, wait
 from typing import NamedTuple, TypeVar
 
 from ...identity import MODEL_DIGEST_BYTES
-from ...pool.directory import TABLE_NAME
-from ...pool.eviction import Chain
-from ...pool.index import longest_prefix
+from ...pool.eviction.policy import Chain
+from ...pool.index.prefix_index import longest_prefix
+from ...pool.segments.directory import TABLE_NAME
 from ...pool.store import Store
 from .. import blocks, locks
 from ..blocks import Name, Payload
 from .block_states import ABSENT, IN_POOL, IN_TIER, MAX_KEYS_PER_LOOKUP, UNKNOWN, BlockStates, Part
+from .fetch_limiter import Turns
 from .ipc import FetchRequest
 from .tier_client import Copied, TierClient
-from .turns import Turns
 from .write_back import write_back
 
 T = TypeVar("T")

@@ -16,7 +16,7 @@ from typing import Any, Self
 
 import cbor2
 
-from ...pool.index import Group, PrefixIndex
+from ...pool.index.prefix_index import Group, PrefixIndex
 from ...settings import Settings
 
 HEARTBEAT_SECONDS = 0.5

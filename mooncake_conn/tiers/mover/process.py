@@ -20,10 +20,10 @@ from ...settings import Address, Settings
 from ..base import Context, describe, make_tier
 from ..blocks import Name
 from .fetch import Fetch
+from .fetch_limiter import Turns
 from .ipc import DRAIN_SECONDS, HEARTBEAT_SECONDS, Channel, FetchRequest, join_parent
 from .metrics import listener_label
 from .tier_client import TierClient
-from .turns import Turns
 
 MAX_FETCH_THREADS = 256  # They start on demand, and mostly wait for a tier or for a turn.
 

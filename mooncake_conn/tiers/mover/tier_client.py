@@ -8,11 +8,11 @@ from typing import NamedTuple
 from ...counters import Counters
 from ...errors import MissReason
 from ...pool import transfer
-from ...pool.buffers import Pieces
-from ...pool.eviction import Priorities
-from ...pool.lease import BlockBatch, Outcome, WriteLease
+from ...pool.eviction.policy import Priorities
+from ...pool.segments.buffers import Pieces
+from ...pool.segments.threads import for_each
+from ...pool.slots.lease import BlockBatch, Outcome, WriteLease
 from ...pool.store import Store
-from ...pool.threads import for_each
 from .. import blocks
 from ..base import Tier
 from ..blocks import Name, Payload, UnreadableError

@@ -6,7 +6,7 @@ one, and a request costs no work for the blocks of a run that was offered lately
 
 from collections.abc import Iterator
 
-from ...pool.table import Keys, Table
+from ...pool.index.table import Keys, Table
 from ..blocks import Name
 from .ipc import FetchRequest
 from .write_queue import WriteQueue

@@ -12,7 +12,7 @@ from mooncake_conn.hashing import Seed, explain_unreproducible, resolve_seed
 from mooncake_conn.identity import ALGORITHM_FACT, SEED_FACT
 
 from ...common.errors import UnsupportedError
-from .. import compat, user_settings, verdict
+from .. import compat, support_checks, user_settings
 from ..fixes import FIXES, HASH_FIXES
 from ..launch import GIVEN_SETTINGS, SERVER_PORT
 from ..metadata import WorkerHandshake
@@ -133,7 +133,7 @@ class Handshake:
         for worker in workers:
             if worker.problem:
                 raise UnsupportedError(worker.problem)
-        verdict.check_config(self._config)
+        support_checks.check_config(self._config)
         if compat.num_replayed_tokens(self._cache_config) and not self._config.cache_config.enable_prefix_caching:
             raise UnsupportedError(
                 "this model replays the end of each hit, which only approximates its KV. Use "

@@ -8,7 +8,7 @@ from mooncake_conn.client import Demand, Outcome, Stats, Transfer
 from .. import compat
 from .handoffs import Handoffs
 from .job_tracker import InflightLoad, JobTracker
-from .prefill_claims import PrefillClaims
+from .prefill_locks import PrefillClaims
 from .request_state import RequestState
 from .sibling_loads import SiblingLoads
 

@@ -18,7 +18,7 @@ from .handshake import Handshake
 from .job_tracker import InflightLoad, InflightSave, JobTracker
 from .kv_events import KVEventPublisher
 from .load_planner import LoadPlanner
-from .prefill_claims import PrefillClaims
+from .prefill_locks import PrefillClaims
 from .request_state import RequestState
 from .requeues import Requeues
 from .resets import Resets

@@ -15,7 +15,7 @@ from ...common.copier import Copier
 from ...common.errors import UnsupportedError
 from ...common.jobs import Job, JobResult
 from ...common.layout import KVLayout, Layer, check_round_trip
-from .. import compat, patches, verdict
+from .. import compat, patches, support_checks
 from ..log import explain
 from ..metadata import ConnectorMetadata, WeightsReport, WorkerHandshake, WorkerMetadata, report_call, settle_call
 from . import checkpoints, fingerprint
@@ -180,11 +180,11 @@ class ConnectorWorker:
             self._output.problem = self._handshake.problem
 
     def _register(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        verdict.check_config(self._config)
+        support_checks.check_config(self._config)
         groups = compat.cache_groups(self._cache_config)
         specs = {name: spec for group in groups.values() for name, spec in group.specs.items()}
         modules = self._config.compilation_config.static_forward_context
-        verdict.check_layers(specs.values(), [modules[name] for name in specs])
+        support_checks.check_layers(specs.values(), [modules[name] for name in specs])
         if self._model is None:
             self._meet_model()
         for group_id, group in groups.items():

@@ -13,7 +13,7 @@ import cbor2
 
 from ....errors import printable
 from ....identity import MAX_FACTS_BYTES, Fixes, differences
-from ....pool.directory import BLOCK_NAME
+from ....pool.segments.directory import BLOCK_NAME
 from ....settings import Address
 from ...base import TierError, require_extra
 

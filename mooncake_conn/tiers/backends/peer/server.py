@@ -13,8 +13,8 @@ from zmq.utils.monitor import recv_monitor_message
 from ....counters import Counters
 from ....errors import FaultLog, logger, printable
 from ....identity import Fixes, differences, encode_facts
-from ....pool.directory import TABLE_NAME, File
-from ....pool.records import read_records
+from ....pool.admin.records import read_records
+from ....pool.segments.directory import TABLE_NAME, File
 from ....pool.store import Store
 from ....settings import Address
 from ... import blocks, locks

@@ -16,10 +16,10 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from .directory import SHADOWS_NAME, Directory, File
-from .eviction import Chain, Ranking
+from ..index.table import LOCK_TIMEOUT_SECONDS, MAX_SHADOWS_BYTES, Field, Keys, Table
+from ..segments.directory import SHADOWS_NAME, Directory, File
+from .policy import Chain, Ranking
 from .shadow_caches import ALL_KEYS, ENTRY, STEP, TALLIES, USE, Batch, ShadowCaches
-from .table import LOCK_TIMEOUT_SECONDS, MAX_SHADOWS_BYTES, Field, Keys, Table
 
 MAGIC = b"MCKVSHD1"
 BATCH_REQUESTS = 64  # A process updates the file after so many, or once it has used a STEP of the pool.

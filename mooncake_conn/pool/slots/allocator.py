@@ -15,10 +15,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import FaultLog
-from ..settings import format_size
-from . import calls, doubling
-from .directory import (
+from ...errors import FaultLog
+from ...settings import format_size
+from ..eviction.shadow_file import Shadows
+from ..eviction.victims import Candidate, Victims
+from ..index import doubling
+from ..index.table import LOCK_TIMEOUT_SECONDS, ROW, BusyError, Field, Keys, Table
+from ..segments import syscalls
+from ..segments.directory import (
     BLOCK_NAME,
     DRAFT_NAME,
     SHADOWS_NAME,
@@ -30,11 +34,8 @@ from .directory import (
     block_name,
     slot_name,
 )
-from .mapping import drop_kept_mapping, drop_kept_mappings
-from .memory import tightest_limit
-from .shadows import Shadows
-from .table import LOCK_TIMEOUT_SECONDS, ROW, BusyError, Field, Keys, Table
-from .victims import Candidate, Victims
+from ..segments.limits import tightest_limit
+from ..segments.mapping import drop_kept_mapping, drop_kept_mappings
 
 LOCK_RETRY_SECONDS = 1.0
 MAX_RECORD_RESERVE_BYTES = 256 << 10
@@ -152,7 +153,7 @@ class Slots:
         if rows.is_record.item(claim.slot):
             self.table.header[Field.RECORD_CHANGES] += 1
         elif rows.hash_bytes.item(claim.slot):
-            calls.unlink_names(self.directory, [block_name(*rows.label_of(claim.slot))], [claim.file])
+            syscalls.unlink_names(self.directory, [block_name(*rows.label_of(claim.slot))], [claim.file])
 
     def release(self, claim: Claim, timeout: float = LOCK_TIMEOUT_SECONDS) -> None:
         """Give an unpublished slot's memory back to the host."""
@@ -166,7 +167,7 @@ class Slots:
 
     def publish_leading(self, claims: list[Claim], names: list[str], keys: Keys, stamps: list[int], tick: int) -> int:
         """Publish written slots up to the first whose name cannot simply be linked, and return their number."""
-        count = calls.link_names(self.directory, [self.name_of(claim.slot) for claim in claims], names)
+        count = syscalls.link_names(self.directory, [self.name_of(claim.slot) for claim in claims], names)
         slots = [claim.slot for claim in claims[:count]]
         rows = self.table.rows
         chosen = np.array(slots, np.intp)
@@ -291,7 +292,7 @@ class Slots:
                 break
         if not chosen:
             return []
-        locked = calls.lock_slots(self.directory, [self.name_of(slot) for slot, _ in chosen], size, files)
+        locked = syscalls.lock_slots(self.directory, [self.name_of(slot) for slot, _ in chosen], size, files)
 
         # Only now that they are locked do the rows hold still.
         slots, stamps = np.array(chosen, np.int64).T
@@ -312,7 +313,7 @@ class Slots:
         self.table.header[Field.EVICTIONS] += int(np.count_nonzero(rows.key[slots]))
         rows.unindex(slots)
         names = [block_name(*rows.label_of(claim.slot)) for claim in claims]
-        calls.unlink_names(self.directory, names, [claim.file for claim in claims])
+        syscalls.unlink_names(self.directory, names, [claim.file for claim in claims])
         rows.tick[slots] = tick  # This keeps the batch from evicting them again.
         return claims
 
@@ -351,14 +352,14 @@ class Slots:
         if self.table.used_bytes + sizes[0] > budget and not self.table.header[Field.DIRTY]:
             return []
         slots = self._charge(sizes, budget)
-        created = calls.lock_slots(self.directory, [self.name_of(slot) for slot in slots], 0, files)
+        created = syscalls.lock_slots(self.directory, [self.name_of(slot) for slot in slots], 0, files)
         found = [self._claim_new(*each, files) for each in zip(slots, sizes, created, strict=False)]
         claims = [claim for claim in itertools.takewhile(bool, found) if claim]
         # Getting pages takes longer than filling them, so it is worth several threads.
-        count = calls.allocate([claim.file for claim in claims], list(sizes[: len(claims)]))
+        count = syscalls.allocate([claim.file for claim in claims], list(sizes[: len(claims)]))
         while count < len(claims) and self._allocate(claims[count], sizes[count]):
             count += 1
-        calls.close_files(claim.file for claim in found[count:] if claim)
+        syscalls.close_files(claim.file for claim in found[count:] if claim)
         return claims[:count]
 
     def _claim_new(self, slot: int, size: int, created: File | None, files: contextlib.ExitStack) -> Claim | None:

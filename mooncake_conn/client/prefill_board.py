@@ -18,8 +18,8 @@ from typing import NamedTuple
 
 import xxhash
 
-from .directory import TABLE_NAME, File
-from .store import Store
+from ..pool.segments.directory import TABLE_NAME, File
+from ..pool.store import Store
 
 HEARTBEAT_SECONDS = 0.2
 STOPPED_AFTER_SECONDS = 1.5

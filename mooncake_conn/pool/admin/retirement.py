@@ -5,10 +5,10 @@ from collections.abc import Collection
 
 import numpy as np
 
-from .eviction import MAX_CHAIN_BLOCKS
+from ..eviction.policy import MAX_CHAIN_BLOCKS
+from ..index.table import BusyError
+from ..slots.allocator import Slots
 from .records import Record, read_record
-from .slots import Slots
-from .table import BusyError
 
 
 def retire(slots: Slots, models: Collection[bytes]) -> None:

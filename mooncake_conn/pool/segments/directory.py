@@ -12,8 +12,8 @@ from typing import Self
 
 import posix_ipc
 
-from ..errors import PoolError
-from ..settings import POOL_NAME, Settings
+from ...errors import PoolError
+from ...settings import POOL_NAME, Settings
 from . import kernel
 
 SHM_PATH = "/dev/shm"

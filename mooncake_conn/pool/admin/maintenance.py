@@ -4,13 +4,13 @@ import contextlib
 
 import numpy as np
 
-from ..errors import PoolError
-from ..settings import format_size
-from .directory import TABLE_NAME, Directory
+from ...errors import PoolError
+from ...settings import format_size
+from ..eviction.victims import Victims
+from ..index.table import ATTACH_TIMEOUT_SECONDS, MAX_TICK, DamagedTableError, Field, Table, table_bytes
+from ..segments.directory import TABLE_NAME, Directory
+from ..slots.allocator import Slots
 from .records import drop_unneeded_records
-from .slots import Slots
-from .table import ATTACH_TIMEOUT_SECONDS, MAX_TICK, DamagedTableError, Field, Table, table_bytes
-from .victims import Victims
 
 
 def resize(slots: Slots, capacity: int) -> None:

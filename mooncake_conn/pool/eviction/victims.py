@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .eviction import without_bonus
-from .shadows import Shadows
-from .table import MAX_TICK, Field, Integers, Table
+from ..index.table import MAX_TICK, Field, Integers, Table
+from .policy import without_bonus
+from .shadow_file import Shadows
 
 WINDOW_ROWS = 1 << 15  # The most rows that one refill of the queue reads, beside its sample.
 SAMPLE_ROWS = 1 << 12

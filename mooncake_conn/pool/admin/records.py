@@ -12,12 +12,12 @@ from typing import Any
 import cbor2
 import numpy as np
 
-from ..identity import MAX_FACTS_BYTES, MODEL_DIGEST_BYTES, Fixes
-from . import segment
-from .directory import File
-from .mapping import map_slot
-from .slots import Slots
-from .table import BusyError, Field, namespace_key
+from ...identity import MAX_FACTS_BYTES, MODEL_DIGEST_BYTES, Fixes
+from ..index.table import BusyError, Field, namespace_key
+from ..segments import segment
+from ..segments.directory import File
+from ..segments.mapping import map_slot
+from ..slots.allocator import Slots
 
 MAX_RECORD_BYTES = 2 * MAX_FACTS_BYTES
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from ..hashing import ALGORITHMS, block_hashes, explain_unreproducible, resolve_seed
 from ..identity import ALGORITHM_FACT, SEED_FACT
-from ..pool.index import Group, PrefixIndex
-from ..pool.records import Record
+from ..pool.admin.records import Record
+from ..pool.index.prefix_index import Group, PrefixIndex
+from ..pool.index.table import Keys, hash_keys
 from ..pool.store import Store
-from ..pool.table import Keys, hash_keys
 from ..settings import Settings
 from .inputs import read_prompts
 from .inspect import Model, attached, explain_no_pool, pool_exists, read_models, typed

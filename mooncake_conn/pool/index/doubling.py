@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .mapping import map_file
+from ..segments.mapping import map_file
 from .table import MAX_SLOTS, ROW, Field, Keys, Rows, Table, table_bytes
 
 SLICE_ROWS = 8192  # A table no larger than this doubles at once.

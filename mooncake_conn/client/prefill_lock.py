@@ -10,15 +10,11 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from ..pool.claims import ClaimBoard
-from .pace import Pace
+from .model_cache import ModelCache
+from .prefill_rate import Pace
 from .prefix import Prefix
-from .stats import GiveUp, Stats
-
-if TYPE_CHECKING:
-    from .model_cache import ModelCache
+from .stats import GiveUp
 
 MARK_SPACING_TOKENS = 256
 MIN_OVERLAP_TOKENS = 512  # Fewer are computed sooner than another engine ends its step.
@@ -55,14 +51,15 @@ class _Wait:
 
 
 class PrefixClaim:
-    """One request's part in this. Comes from `ModelCache.new_claim`. The host must release what it holds."""
+    """Locks the prefix that a request will compute, or waits for the engine that holds it. The caller must release it.
 
-    def __init__(
-        self, cache: "ModelCache", board: ClaimBoard, stats: Stats, prefix: Prefix, pace: Pace, *, is_handoff: bool
-    ) -> None:
+    In a handoff, both the prefill and its decoder set `is_handoff`. Then every block is worth a wait.
+    """
+
+    def __init__(self, cache: ModelCache, prefix: Prefix, pace: Pace, *, is_handoff: bool) -> None:
         self._cache = cache
-        self._board = board
-        self._stats = stats
+        self._board = cache.prefill_board
+        self._stats = cache.stats
         self._prefix = prefix
         self._pace = pace
         self._is_recurrent = any(each.is_recurrent for each in cache.groups)

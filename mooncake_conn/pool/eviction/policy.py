@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import kernel
-from .table import MIN_SLOTS, Field, Integers, Keys, Table, hash_keys, namespace_key
+from ..index.table import MIN_SLOTS, Field, Integers, Keys, Table, hash_keys, namespace_key
+from ..segments import kernel
 
 POSITION_BITS = 20
 MAX_CHAIN_BLOCKS = 1 << POSITION_BITS

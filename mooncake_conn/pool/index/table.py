@@ -17,12 +17,12 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from ..errors import PoolError
-from ..settings import MAX_CAPACITY_BYTES, MIN_CAPACITY_BYTES
-from . import kernel
-from .directory import TABLE_NAME, Directory, File
-from .mapping import Bytes, map_file
-from .segment import FORMAT_VERSION, MAX_BLOCK_BYTES, slot_bytes
+from ...errors import PoolError
+from ...settings import MAX_CAPACITY_BYTES, MIN_CAPACITY_BYTES
+from ..segments import kernel
+from ..segments.directory import TABLE_NAME, Directory, File
+from ..segments.mapping import Bytes, map_file
+from ..segments.segment import FORMAT_VERSION, MAX_BLOCK_BYTES, slot_bytes
 
 Keys = NDArray[np.uint64]
 Integers = NDArray[np.int64]

@@ -9,8 +9,9 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from . import maintenance, segment
-from .directory import (
+from ..index.table import ATTACH_TIMEOUT_SECONDS, BusyError, Field, Table, hash_keys, namespace_key
+from ..segments import segment
+from ..segments.directory import (
     BLOCK_NAME,
     DRAFT_NAME,
     SHADOWS_NAME,
@@ -20,9 +21,9 @@ from .directory import (
     UntrustedFileError,
     block_name,
 )
-from .mapping import map_file
-from .slots import Slots
-from .table import ATTACH_TIMEOUT_SECONDS, BusyError, Field, Table, hash_keys, namespace_key
+from ..segments.mapping import map_file
+from ..slots.allocator import Slots
+from . import maintenance
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 import cbor2
 import numpy as np
 
-from ..identity import MODEL_DIGEST_BYTES
-from . import segment
-from .directory import File
-from .mapping import map_file
+from ...identity import MODEL_DIGEST_BYTES
+from ..index.table import namespace_key
+from ..segments import segment
+from ..segments.directory import File
+from ..segments.mapping import map_file
+from ..slots.allocator import Slots
 from .records import record_slots, store_record
-from .slots import Slots
-from .table import namespace_key
 
 NUM_BATCHES = 20
 BATCH_REQUESTS = 50

@@ -140,7 +140,7 @@ class PrefillClaims:
     def _claim_of(self, state: RequestState) -> PrefixClaim:
         if state not in self._claims:
             is_handoff = state.is_prefilled or state.is_for_decoder
-            self._claims[state] = state.cache.new_claim(state.prefix, self._pace, is_handoff=is_handoff)
+            self._claims[state] = PrefixClaim(state.cache, state.prefix, self._pace, is_handoff=is_handoff)
         return self._claims[state]
 
     def _stored_end(self, state: RequestState) -> int:

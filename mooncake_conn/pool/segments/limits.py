@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ..settings import MIN_CAPACITY_BYTES, Share, format_size
+from ...settings import MIN_CAPACITY_BYTES, Share, format_size
 from .directory import SHM_PATH
 
 MIN_FREE_INODES = 1024  # A batch of new blocks takes two each.

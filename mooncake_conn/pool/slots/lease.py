@@ -11,15 +11,15 @@ from typing import Self
 
 import numpy as np
 
-from ..errors import MissReason
-from . import calls, copies, segment
-from .buffers import Blocks, pieces_of, select
-from .directory import File, UntrustedFileError, block_name
-from .eviction import Priorities
-from .mapping import Bytes, map_slot
-from .slots import Claim, Slots
-from .table import hash_keys, namespace_key
-from .threads import for_each
+from ...errors import MissReason
+from ..eviction.policy import Priorities
+from ..index.table import hash_keys, namespace_key
+from ..segments import copies, segment, syscalls
+from ..segments.buffers import Blocks, pieces_of, select
+from ..segments.directory import File, UntrustedFileError, block_name
+from ..segments.mapping import Bytes, map_slot
+from ..segments.threads import for_each
+from .allocator import Claim, Slots
 
 # What one lease keeps locked and open.
 MAX_LEASE_BLOCKS = 64
@@ -178,7 +178,7 @@ class ReadLease(_Lease):
         batch = self.batch
         names = [block_name(batch.namespace, block_hash) for block_hash in batch.hashes]
         size = segment.slot_bytes(max(batch.sizes, default=0))
-        locked = calls.lock_slots(self._slots.directory, names, size, self._held, shared=True)
+        locked = syscalls.lock_slots(self._slots.directory, names, size, self._held, shared=True)
         try:
             for block_hash, file in zip(batch.hashes, locked, strict=True):
                 self._files.append(file or self._held.enter_context(hold(self._slots, batch.namespace, block_hash)))
@@ -286,7 +286,7 @@ class WriteLease(_Lease):
         claims = list(self._claims.values())
         names = [self._names[index] for index in indices]
         count = self._slots.publish_leading(claims, names, self._keys[indices], [stamps[i] for i in indices], tick)
-        calls.close_files(claim.file for claim in claims[:count])
+        syscalls.close_files(claim.file for claim in claims[:count])
         outcome.num_stored += count
         outcome.num_bytes += sum(self.batch.sizes[index] for index in indices[:count])
         for index, claim in zip(indices[count:], claims[count:], strict=True):

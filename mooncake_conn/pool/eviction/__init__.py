@@ -1,0 +1,1 @@
+"""Which block goes first when the pool is full, and what other capacities would hit."""
