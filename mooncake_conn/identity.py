@@ -13,7 +13,7 @@ MODEL_DIGEST_BYTES = 8
 
 # Facts that the engine writes and the command reads.
 ALGORITHM_FACT = "hash algorithm"
-HOST_FACT = "engine"  # vLLM's identities lack it.
+ENGINE_FACT = "engine"  # vLLM's identities lack it.
 SEED_FACT = "PYTHONHASHSEED"
 MODEL_ID_PREFIX = "model_id "  # Starts the fact "weights" where a user has vouched for them.
 
@@ -81,9 +81,9 @@ def _is_consequence(path: str, ours: Mapping[str, object], theirs: Mapping[str, 
     return is_of_block_size and ours.get("block size") != theirs.get("block size")
 
 
-def have_same_host(ours: Mapping[str, object], theirs: Mapping[str, object]) -> bool:
+def have_same_engine_kind(ours: Mapping[str, object], theirs: Mapping[str, object]) -> bool:
     """Return whether any options could make the engines share. vLLM and SGLang hash and lay out blocks differently."""
-    return ours.get(HOST_FACT) == theirs.get(HOST_FACT)
+    return ours.get(ENGINE_FACT) == theirs.get(ENGINE_FACT)
 
 
 def _has_model_id(facts: Mapping[str, object]) -> bool:

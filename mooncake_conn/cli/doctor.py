@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from rich.text import Text
 
 from ..errors import PoolError, printable
-from ..identity import Difference, differences, have_same_host
+from ..identity import Difference, differences, have_same_engine_kind
 from ..pool.segments.directory import Directory, UntrustedFileError
 from ..pool.slots.allocator import Slots
 from ..settings import MAX_CAPACITY_BYTES, Settings, TierUrl, format_size
@@ -147,7 +147,7 @@ def _compare(party: Party, seniors: Sequence[Party]) -> Iterator[Finding]:
     if not seniors:
         return
     comparisons = [
-        _comparison(party, other) for other in seniors if have_same_host(party.model.facts, other.model.facts)
+        _comparison(party, other) for other in seniors if have_same_engine_kind(party.model.facts, other.model.facts)
     ]
     if not comparisons:
         yield Finding("note", "sharing", "vLLM and SGLang never share a block.", "", (str(party), str(seniors[0])))

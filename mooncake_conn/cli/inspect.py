@@ -11,7 +11,7 @@ import numpy as np
 
 from ..errors import printable
 from ..identity import MODEL_DIGEST_BYTES, Fixes
-from ..pool.admin.hit_counters import Benefit, read_benefits
+from ..pool.admin.hit_counters import HitCounts, read_hit_counts
 from ..pool.admin.records import Record, read_records
 from ..pool.index.table import DamagedTableError
 from ..pool.segments.directory import SHM_PATH, TABLE_NAME, Directory, list_pools
@@ -84,7 +84,7 @@ class Model:
     records: list[Record] = field(default_factory=list)
     num_blocks: int = 0
     num_bytes: int = 0
-    benefit: Benefit | None = None  # None unless an engine has counted it.
+    hit_counts: HitCounts | None = None  # None unless an engine has counted it.
 
     @property
     def facts(self) -> Mapping[str, object]:
@@ -139,9 +139,9 @@ def read_models(slots: Slots) -> list[Model]:
     for record in sorted(read_records(slots), key=lambda record: not record.is_live):
         if record.is_live or record.model in models:
             models.setdefault(record.model, Model(record.model)).records.append(record)
-    benefits = read_benefits(slots)
+    hit_counts = read_hit_counts(slots)
     for digest, model in models.items():
-        model.benefit = benefits.get(digest)
+        model.hit_counts = hit_counts.get(digest)
     return sorted(models.values(), key=lambda model: -model.num_bytes)
 
 

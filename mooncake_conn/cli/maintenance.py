@@ -56,12 +56,12 @@ def check(options: Namespace, settings: Settings) -> int:
     lines.append(rebuilt or f"Pool {settings.pool} has {intact}, {format_size(found.num_bytes)}.")
     if found.num_busy:
         lines.append(f"Skipped {counted(found.num_busy, 'file')} in use by a writer.")
-    lines.append(_verdict(len(problems), left, options.fix))
+    lines.append(_conclusion(len(problems), left, options.fix))
     conclude(options.json, {"pool": settings.pool} | report, *lines)
     return 1 if left else 0
 
 
-def _verdict(num_problems: int, left: Counter[str], has_tried: bool) -> str:
+def _conclusion(num_problems: int, left: Counter[str], has_tried: bool) -> str:
     if not num_problems:
         return "No problems found."
     if not left:

@@ -31,7 +31,7 @@ def selftest(options: Namespace, settings: Settings) -> int:
         report["note"] = "This ran on CPU tensors, so it proves nothing of a GPU."
     if not options.json:
         _show_figures(report)
-    conclude(options.json, report, _verdict(report), report.get("note", ""))
+    conclude(options.json, report, _conclusion(report), report.get("note", ""))
     return 0 if report["ok"] else 1
 
 
@@ -63,7 +63,7 @@ def _show_figures(report: dict[str, Any]) -> None:
     say(f"Memory: {format_size(report['device_bytes'])} on the device, {format_size(report['pinned_bytes'])} pinned.")
 
 
-def _verdict(report: dict[str, Any]) -> str:
+def _conclusion(report: dict[str, Any]) -> str:
     if report["ok"]:
         return "Passed: every byte arrived, and no save was lost."
     if report["wrong_blocks"]:

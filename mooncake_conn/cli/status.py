@@ -89,7 +89,7 @@ def _read_pool(settings: Settings) -> dict[str, Any]:
 
 
 def _describe_model(model: Model) -> dict[str, Any]:
-    benefit = model.benefit
+    hit_counts = model.hit_counts
     return {
         "id": model.digest.hex(),
         "name": model.name,
@@ -97,10 +97,10 @@ def _describe_model(model: Model) -> dict[str, Any]:
         "bytes": model.num_bytes,
         "block_size": model.block_size,
         "bytes_per_token": model.recorded_count("bytes_per_token"),
-        "asked_tokens": benefit and benefit.total.asked_tokens,
-        "hit_tokens": benefit and benefit.total.hit_tokens,
-        "recent_requests": benefit and benefit.recent.num_requests,
-        "recent_hit_rate": benefit and benefit.recent.hit_rate,
+        "asked_tokens": hit_counts and hit_counts.total.asked_tokens,
+        "hit_tokens": hit_counts and hit_counts.total.hit_tokens,
+        "recent_requests": hit_counts and hit_counts.recent.num_requests,
+        "recent_hit_rate": hit_counts and hit_counts.recent.hit_rate,
     }
 
 

@@ -1,4 +1,4 @@
-"""All that a host plugin may use of the cache, besides the leaves such as `settings` and `identity`.
+"""All that an engine's plugin may use of the cache, besides the leaves such as `settings` and `identity`.
 
 This interface is internal, and may change. Start with `CacheClient`. No call raises for a fault of the machine: blocks
 miss instead, and the log says why.
@@ -14,8 +14,8 @@ from .cache import CacheClient
 from .layout import GroupLayout, Transfer, part_namespace
 from .model_cache import BlockIds, ModelCache, SavePlan
 from .prefetch import Prefetch
-from .prefill_lock import PrefixClaim
-from .prefill_rate import Pace
+from .prefill_lock import PrefillLock
+from .prefill_rate import PrefillRate
 from .prefix import Prefix
 from .registry import EngineInfo
 from .stats import COUNTERS, GAUGES, Stats, counter_keys, label_name
@@ -37,10 +37,10 @@ __all__ = [
     "GroupLayout",
     "ModelCache",
     "Outcome",
-    "Pace",
     "Prefetch",
+    "PrefillLock",
+    "PrefillRate",
     "Prefix",
-    "PrefixClaim",
     "Priorities",
     "SavePlan",
     "Stats",

@@ -25,7 +25,7 @@ def part_namespace(namespace: bytes, group_id: int, stage: int, shard: int, num_
 class GroupLayout:
     """The parts in which the blocks of one cache group are stored."""
 
-    id: int  # The host's number for the group.
+    id: int  # The engine's number for the group.
     group: Group
     block_bytes: Mapping[int, int]  # Of one shard, by each pipeline stage that has layers in the group.
     num_shards: int = 1  # Fewer than the ranks, if some hold equal bytes.
@@ -58,12 +58,12 @@ class GroupLayout:
 
 
 class Transfer(NamedTuple):
-    """Some blocks of one cache group, to be copied between the pool and the host's KV cache."""
+    """Some blocks of one cache group, to be copied between the pool and the engine's KV cache."""
 
     group_id: int
     num_shards: int  # How the pool holds them, which may differ from how this engine does.
     hashes: Sequence[bytes]
-    block_ids: Sequence[int]  # Where the host holds them.
+    block_ids: Sequence[int]  # Where the engine holds them.
     priorities: Priorities | None = None  # For a save.
 
 

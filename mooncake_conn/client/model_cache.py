@@ -16,13 +16,13 @@ from ..pool.store import Store
 from . import reservations, tails
 from .layout import GroupLayout, ModelLayout, Transfer
 from .prefetch import Prefetch, Prefetcher
-from .prefill_board import ClaimBoard
+from .prefill_board import PrefillBoard
 from .prefix import Prefix
 from .stats import Stats
 from .watcher import BlockWatcher
 
 BlockIds = Mapping[int, int]
-"""Some blocks of one group: the host's id for each, by its index in the request's chain. Indices ascend."""
+"""Some blocks of one group: the engine's id for each, by its index in the request's chain. Indices ascend."""
 
 
 @dataclass(eq=False)
@@ -51,7 +51,7 @@ class ModelCache:
         self._prefetcher = prefetcher
         self.stats = stats
         self._layout = layout
-        self.prefill_board = ClaimBoard(store)
+        self.prefill_board = PrefillBoard(store)
         self._open_saves: set[SavePlan] = set()
         self._saving: dict[tuple[bytes, int, bytes], SavePlan] = {}  # Requests in one batch often share a prefix.
         self._late_reservations: dict[SavePlan, set[Prefix]] = {}  # They need blocks that another request saves.

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from ..identity import have_same_host
+from ..identity import have_same_engine_kind
 from ..pool.admin.records import Record, has_record, read_record, read_records, record_slots
 from ..pool.index.table import Field, Table
 from ..pool.segments.directory import TABLE_NAME, Directory, list_pools
@@ -19,7 +19,7 @@ def has_drifted(ours: Record, theirs: Record) -> bool:
     """Return whether another engine has our weights or our name, and yet another identity."""
     if theirs.model == ours.model or not isinstance(ours.facts, Mapping) or not isinstance(theirs.facts, Mapping):
         return False
-    if not have_same_host(ours.facts, theirs.facts):
+    if not have_same_engine_kind(ours.facts, theirs.facts):
         return False
     has_our_weights = theirs.facts.get("weights") == ours.facts.get("weights")
     return has_our_weights or theirs.engine.get("model") == ours.engine.get("model")

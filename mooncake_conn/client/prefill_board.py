@@ -1,9 +1,9 @@
-"""Claims say which engine is about to store a block, and heartbeats whether that engine still runs.
+"""Shows all engines on a pool who is about to store a block, and whether that engine still runs.
 
-Both are locks on byte ranges of the pool's table, far past its end and past the movers' locks. So they take none of
-the capacity, they go when their process dies, and no stopped process can block another. The kernel reports the range of
-a lock that is in the way, so a lock's length can carry a number: a claim's is its holder's seat, and a seat's is the
-count of its heartbeats. Claims are only hints. If they are lost, two engines compute the same blocks.
+Both are fcntl locks on bytes far past the end of the pool's table. So they take no memory, and Linux releases them when
+their process dies. Linux also reports the length of a lock that is in the way, and we use it to carry a number: a
+block's lock tells its holder's seat, which is a number for that engine, and a seat's lock counts its heartbeats.
+The locks are only hints. If they are lost, two engines compute the same blocks.
 """
 
 import contextlib
@@ -27,14 +27,14 @@ STOPPED_AFTER_SECONDS = 1.5
 _NUM_SEATS = 1 << 12
 _FIRST_SEAT_BYTE = 5 << 60
 _SEAT_BYTES = 1 << 40
-_FIRST_CLAIM_BYTE = 6 << 60
-_CLAIM_BYTES = 2 * _NUM_SEATS  # The gap keeps the kernel from merging neighbours.
-_CLAIM_KEY_BITS = 48
+_FIRST_BLOCK_BYTE = 6 << 60
+_BLOCK_BYTES = 2 * _NUM_SEATS  # The gap keeps the kernel from merging neighbours.
+_KEY_BITS = 48
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 
 
 class Holder(NamedTuple):
-    """Another engine that has a claim."""
+    """Another engine that has a lock."""
 
     seat: int
     is_stopped: bool
@@ -45,21 +45,21 @@ class _Heartbeat(NamedTuple):
     first_seen: float
 
 
-class ClaimBoard:
-    """One engine's claims, and its view of the others'. Call `attach` first, and use it from one thread.
+class PrefillBoard:
+    """One engine's locks, and its view of the others'. Call `attach` first, and use it from one thread.
 
-    Several requests of one engine may hold the same claim. No call blocks, or raises for a fault of the host.
+    Several requests of one engine may hold the same lock. No call blocks, or raises for a fault of the host.
     """
 
     def __init__(self, store: Store) -> None:
         self._store = store
         self._generation: int | None = None
         self._seat: _Seat | None = None
-        self._num_holds: Counter[int] = Counter()  # By each claim's first byte.
+        self._num_holds: Counter[int] = Counter()  # By each lock's first byte.
         self._heartbeats: dict[int, _Heartbeat] = {}  # By seat.
 
     def attach(self) -> None:
-        """Move to the pool's current table. Claims on one that was deleted are lost."""
+        """Move to the pool's current table. Locks on one that was deleted are lost."""
         with self._store.attempt() as slots:
             if slots and slots.table.generation != self._generation:
                 self.close()
@@ -67,8 +67,8 @@ class ClaimBoard:
                 self._generation = slots.table.generation
 
     def take(self, name: bytes) -> bool:
-        """Claim a block, and return whether that worked."""
-        start = _claim_byte(name)
+        """Lock a block, and return whether that worked."""
+        start = _block_byte(name)
         if not self._seat:
             return False
         if start not in self._num_holds and not self._seat.lock(start, self._seat.number + 1):
@@ -77,16 +77,16 @@ class ClaimBoard:
         return True
 
     def release(self, name: bytes) -> None:
-        start = _claim_byte(name)
+        start = _block_byte(name)
         self._num_holds[start] -= 1
         if self._num_holds[start] <= 0:
             del self._num_holds[start]
             if self._seat:
-                self._seat.unlock(start, _CLAIM_BYTES)
+                self._seat.unlock(start, _BLOCK_BYTES)
 
     def holder(self, name: bytes) -> Holder | None:
-        """Return the other engine that has claimed a block, if there is one."""
-        length = self._length_of_lock(_claim_byte(name))
+        """Return the other engine that has locked a block, if there is one."""
+        length = self._length_of_lock(_block_byte(name))
         if not length:
             return None
         seat = length - 1
@@ -98,7 +98,7 @@ class ClaimBoard:
         return Holder(seat, is_stopped=now - self._heartbeats[seat].first_seen > STOPPED_AFTER_SECONDS)
 
     def close(self) -> None:
-        """Release all claims."""
+        """Release all locks."""
         if self._seat:
             self._seat.leave()
         self._seat = None
@@ -168,6 +168,6 @@ def _seat_byte(seat: int) -> int:
     return _FIRST_SEAT_BYTE + seat * _SEAT_BYTES
 
 
-def _claim_byte(name: bytes) -> int:
-    key = xxhash.xxh3_64_intdigest(name) >> (64 - _CLAIM_KEY_BITS)
-    return _FIRST_CLAIM_BYTE + key * _CLAIM_BYTES
+def _block_byte(name: bytes) -> int:
+    key = xxhash.xxh3_64_intdigest(name) >> (64 - _KEY_BITS)
+    return _FIRST_BLOCK_BYTE + key * _BLOCK_BYTES

@@ -1,7 +1,7 @@
-"""Computing a prefix once on the host: one request claims it, and requests in other engines wait until it is stored.
+"""Computes a prefix once on a host: one request locks it, and requests in other engines wait until it is stored.
 
-A claim covers a few blocks of the chain, its marks, which every engine places alike. A request holds marks only while
-it runs, and one that waits holds none, so no cycle can form. Lengths count hashes.
+A request locks only a few of its blocks, called marks: one in every 256 tokens, and the last. Every engine places them
+alike. A request that waits holds no lock, so there can be no deadlock. Lengths count hashes.
 """
 
 import bisect
@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .model_cache import ModelCache
-from .prefill_rate import Pace
+from .prefill_rate import PrefillRate
 from .prefix import Prefix
 from .stats import GiveUp
 
@@ -26,7 +26,7 @@ GRACE_SECONDS = 0.25
 PATIENCE = 1.5
 MAX_LOSS = 0.5
 HANDOFF_GRACE_SECONDS = 5.0  # A prefill on a decoder would also hold up all its other requests.
-# Whatever the pace says, a wait ends if no block arrives for so long. An engine whose steps take longer, as on a CPU,
+# A wait always ends if no block arrives for so long. An engine whose steps take longer, as on a CPU,
 # allows for one of them, up to a limit.
 MAX_SECONDS_WITHOUT_BLOCKS = 10.0
 MAX_STEP_SECONDS = 60.0
@@ -44,29 +44,29 @@ class _Wait:
     goal: int = 0  # The furthest that another engine has promised.
     num_arrived: int = -1  # The blocks of that stretch in the pool, as counted at `last_arrival`.
     last_arrival: float = 0
-    mark: int = 0  # The next claimed block, or 0 if the request is to be looked up again.
+    mark: int = 0  # The next locked block, or 0 if the request is to be looked up again.
     deadline: float = 0
     next_poll: float = 0
     give_up: GiveUp | None = None
 
 
-class PrefixClaim:
+class PrefillLock:
     """Locks the prefix that a request will compute, or waits for the engine that holds it. The caller must release it.
 
     In a handoff, both the prefill and its decoder set `is_handoff`. Then every block is worth a wait.
     """
 
-    def __init__(self, cache: ModelCache, prefix: Prefix, pace: Pace, *, is_handoff: bool) -> None:
+    def __init__(self, cache: ModelCache, prefix: Prefix, rate: PrefillRate, *, is_handoff: bool) -> None:
         self._cache = cache
         self._board = cache.prefill_board
         self._stats = cache.stats
         self._prefix = prefix
-        self._pace = pace
+        self._rate = rate
         self._is_recurrent = any(each.is_recurrent for each in cache.groups)
         self._has_windows = any(each.group.window is not None for each in cache.groups)
-        num_aligned_tokens = cache.alignment * pace.hash_block_size
+        num_aligned_tokens = cache.alignment * rate.hash_block_size
         self._spacing = math.ceil(MARK_SPACING_TOKENS / num_aligned_tokens) * cache.alignment
-        self._min_overlap = 1 if is_handoff else math.ceil(MIN_OVERLAP_TOKENS / pace.hash_block_size)
+        self._min_overlap = 1 if is_handoff else math.ceil(MIN_OVERLAP_TOKENS / rate.hash_block_size)
         self._grace_seconds = HANDOFF_GRACE_SECONDS if is_handoff else GRACE_SECONDS
         self._marks: deque[int] = deque()  # Those that it holds, in ascending order.
         self._wait: _Wait | None = None
@@ -132,7 +132,7 @@ class PrefixClaim:
     # Holding.
 
     def hold(self, end: int, stored_end: int) -> None:
-        """Claim what an admitted request will compute and store, from `end` to `stored_end`."""
+        """Lock what an admitted request will compute and store, from `end` to `stored_end`."""
         if not self._marks and stored_end - end < self._min_overlap:
             return
         self._board.attach()
@@ -145,8 +145,8 @@ class PrefixClaim:
     def release_saved(self, num_planned: int) -> None:
         """Release the marks whose saves have ended, well or badly. Saves have been planned up to `num_planned`."""
         if self._marks and self._marks[0] <= num_planned:
-            settled = min([num_planned, *self._cache.open_save_starts(self._prefix)])
-            while self._marks and self._marks[0] <= settled:
+            saved_end = min([num_planned, *self._cache.open_save_starts(self._prefix)])
+            while self._marks and self._marks[0] <= saved_end:
                 self._board.release(self._name(self._marks.popleft()))
 
     def release(self, after: int = 0) -> None:
@@ -168,17 +168,17 @@ class PrefixClaim:
             return [last]  # A hit needs a state, and only the prompt's last is sure to be stored.
         return [*range(first + -first % self._spacing, last, self._spacing), last]
 
-    def _claimed_stretch(self, first: int) -> Sequence[int]:
+    def _locked_stretch(self, first: int) -> Sequence[int]:
         """Return the marks from `first` on that other engines hold, up to where their prompts part from ours."""
         if self._is_recurrent:
             unit = self._cache.hit_unit
             states = range(self._limit - self._limit % unit, first - 1, -unit)[:MAX_PROBED_STATES]
-            return next(([mark] for mark in states if self._is_claimed(mark)), [])
+            return next(([mark] for mark in states if self._is_locked(mark)), [])
         marks = self._own_marks(first, self._limit)
-        if marks and self._is_claimed(marks[0]):
-            return marks[: bisect.bisect(marks, False, lo=1, key=lambda mark: not self._is_claimed(mark))]
+        if marks and self._is_locked(marks[0]):
+            return marks[: bisect.bisect(marks, False, lo=1, key=lambda mark: not self._is_locked(mark))]
         # The windows at earlier marks may have been dropped, while the last is still being saved.
-        return [mark for mark in marks[-1:] if self._has_windows and self._is_claimed(mark)]
+        return [mark for mark in marks[-1:] if self._has_windows and self._is_locked(mark)]
 
     def _take(self, marks: Sequence[int]) -> None:
         self._marks.extend(mark for mark in marks if self._board.take(self._name(mark)))
@@ -186,7 +186,7 @@ class PrefixClaim:
     def _name(self, mark: int) -> bytes:
         return self._prefix.namespace + self._prefix.hashes[mark - 1]
 
-    def _is_claimed(self, mark: int) -> bool:
+    def _is_locked(self, mark: int) -> bool:
         return self._board.holder(self._name(mark)) is not None
 
     def _is_stored(self, mark: int) -> bool:
@@ -200,7 +200,7 @@ class PrefixClaim:
         wait = self._wait
         if wait:
             wait.mark = 0
-        marks = self._claimed_stretch(end + self._least_overlap()) if self._may_wait else []
+        marks = self._locked_stretch(end + self._least_overlap()) if self._may_wait else []
         holder = self._board.holder(self._name(marks[0])) if marks else None
         if not holder or (holder.is_stopped and not wait):
             return False
@@ -208,11 +208,11 @@ class PrefixClaim:
             wait = _Wait(time.monotonic(), first_end=end, end=end)
             self._wait = wait
             self._stats.count_wait()
-            marks = self._claimed_stretch(end + 1) or marks  # Nearer marks show progress sooner.
+            marks = self._locked_stretch(end + 1) or marks  # Nearer marks show progress sooner.
         wait.goal = max(wait.goal, marks[-1])
-        own_seconds = self._pace.seconds(wait.first_end, wait.goal)
+        own_seconds = self._rate.seconds(wait.first_end, wait.goal)
         self._note_arrivals(wait, end)
-        step_seconds = min(PATIENCE * self._pace.step_seconds(end), MAX_STEP_SECONDS)
+        step_seconds = min(PATIENCE * self._rate.step_seconds(end), MAX_STEP_SECONDS)
         wait.deadline = min(
             wait.started + self._grace_seconds + PATIENCE * own_seconds,
             wait.last_arrival + max(MAX_SECONDS_WITHOUT_BLOCKS, step_seconds),
@@ -236,8 +236,8 @@ class PrefixClaim:
 
     def _has_lost_too_much(self, wait: _Wait, end: int, own_seconds: float) -> bool:
         if end <= wait.end:
-            return False  # Blocks arrive a step at a time, so only their arrival shows the other engine's pace.
-        lost_seconds = time.monotonic() - wait.started - self._pace.seconds(wait.first_end, end)
+            return False  # Blocks arrive a step at a time, so only their arrival shows the other engine's prefill rate.
+        lost_seconds = time.monotonic() - wait.started - self._rate.seconds(wait.first_end, end)
         return lost_seconds > self._grace_seconds + MAX_LOSS * own_seconds
 
     def _end_wait(self, end: int) -> None:
@@ -245,5 +245,5 @@ class PrefixClaim:
         self._wait = None
         if wait:
             give_up = (wait.give_up or GiveUp.UNSTORED) if end < wait.goal else None
-            num_tokens = max(end - wait.first_end, 0) * self._pace.hash_block_size
+            num_tokens = max(end - wait.first_end, 0) * self._rate.hash_block_size
             self._stats.count_wait_ended(time.monotonic() - wait.started, num_tokens, give_up)

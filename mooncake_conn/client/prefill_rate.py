@@ -8,7 +8,7 @@ MAX_UNMEASURED_SECONDS = 60.0
 NUM_TIMED_STEPS = 32
 
 
-class Pace:
+class PrefillRate:
     def __init__(self, hash_block_size: int, hidden_size: int, step_tokens: int, *, is_on_cpu: bool) -> None:
         self._first_guess = UNMEASURED_SECONDS_PER_TOKEN if is_on_cpu else UNMEASURED_GPU_SECONDS_PER_TOKEN
         self.hash_block_size = hash_block_size

@@ -13,7 +13,7 @@ from .layout import ModelLayout
 
 
 class Prefix:
-    """Comes from `ModelCache.new_prefix`. A host only extends it, and hands it back. Lengths count hashes."""
+    """Comes from `ModelCache.new_prefix`. A plugin only extends it, and hands it back. Lengths count hashes."""
 
     def __init__(self, model_namespace: bytes, namespace: bytes, layout: ModelLayout) -> None:
         self.namespace = namespace  # The model's, or that of one of its variants, such as a LoRA adapter.

@@ -32,7 +32,7 @@ class EngineInfo:
     hash_algorithm: str
     hash_block_size: int = 0  # The tokens that one hash covers.
     is_reproducible: bool = True
-    media_path: str | None = None  # The model's path, if the host's hashes of media cover it.
+    media_path: str | None = None  # The model's path, if the engine's hashes of media cover it.
     live_digest: str | None = None  # Of its weights in memory.
     fixes: Fixes = field(default_factory=dict)
     remark: str = ""  # Whole sentences that end the start-up line.
@@ -61,7 +61,7 @@ class Registration:
         record = Record(namespace, dict(facts), description)
         is_first = self.drift is None
         self.drift = DriftMonitor(record)
-        self._store.join(record, keeps_tally=True)
+        self._store.join(record, counts_hits=True)
         if not greets:
             return
         with self._store.attempt() as slots:

@@ -1,4 +1,4 @@
-"""The counters and gauges of an engine. A new metric goes here, and every host then exports it."""
+"""The counters and gauges of an engine. A new metric goes here, and every plugin then exports it."""
 
 import enum
 import time
@@ -77,7 +77,7 @@ def label_name(counter: str) -> str | None:
 
 
 def counter_keys(settings: Settings) -> list[CounterKey]:
-    """Return every counter that an engine with these settings keeps, so that a host can start them at zero."""
+    """Return every counter that an engine with these settings keeps, so that a plugin can start them at zero."""
     keys: list[CounterKey] = [(name, None) for name in _ENGINE_COUNTERS if name not in _REASONS]
     keys += [(name, reason) for name, reasons in _REASONS.items() for reason in reasons]
     return [*keys, *mover.counter_keys(settings)]

@@ -1,6 +1,6 @@
-"""Follows which blocks are in the pool, for a host that tells routers of them.
+"""Follows which blocks are in the pool, for an engine that tells routers of them.
 
-Other processes evict without telling us, so a host polls. The watcher remembers the slot of each part. A poll compares
+Other processes evict without telling us, so we poll. The watcher remembers the slot of each part. A poll compares
 those slots' keys with the table's in one pass, and looks up only the blocks whose slots have changed.
 """
 
@@ -23,21 +23,21 @@ from .prefix import Prefix
 RESCAN_SECONDS = 2.0  # A damaged block leaves the pool without changing its header.
 MAX_LOCKED_SLOTS = 8192  # A poll lets `watch` in after this many.
 
-_PART = np.dtype([("row_key", "<u8"), ("block_key", "<u8"), ("shelf", "<i8")])
+_PART = np.dtype([("row_key", "<u8"), ("block_key", "<u8"), ("watch_list", "<i8")])
 
 Removed = list[tuple[int, list[int]]]
-"""The keys of some blocks, by the number of their shelf."""
+"""The keys of some blocks, by the number of their watch list."""
 
 
 @dataclass
-class _Shelf:
+class _WatchList:
     """The watched blocks of one cache group, for the model or for one of its variants."""
 
     number: int
     namespace: bytes
     group_index: int
     layouts: Sequence[Layout]
-    labels: dict[int, object] = field(default_factory=dict)  # The host's label for each block, by its key.
+    labels: dict[int, object] = field(default_factory=dict)  # The plugin's label for each block, by its key.
 
 
 class BlockWatcher:
@@ -48,8 +48,8 @@ class BlockWatcher:
         self._layout = layout
         self._lock = threading.Lock()
         self._numbers = itertools.count()
-        self._shelves: dict[int, _Shelf] = {}
-        self._shelves_by_name: dict[tuple[bytes, int], _Shelf] = {}
+        self._watch_lists: dict[int, _WatchList] = {}
+        self._watch_lists_by_name: dict[tuple[bytes, int], _WatchList] = {}
         self._parts = np.zeros(0, _PART)  # By slot. The row's key is zero where none is watched.
         self._displaced: list[NDArray[np.void]] = []  # Parts whose slots went to other watched parts before a poll.
         self._scanned_version: object = None
@@ -68,12 +68,12 @@ class BlockWatcher:
         with self._store.attempt() as slots, self._lock:
             if not slots:
                 return []
-            shelf = self._shelf_for(prefix, group_index)
-            offsets = np.flatnonzero([key not in shelf.labels for key in keys.tolist()])
-            for offset in offsets[self._follow(slots.table.rows, shelf, keys[offsets])].tolist():
-                shelf.labels[keys.item(offset)] = labels[blocks[offset]]
+            watch_list = self._watch_list_for(prefix, group_index)
+            offsets = np.flatnonzero([key not in watch_list.labels for key in keys.tolist()])
+            for offset in offsets[self._follow(slots.table.rows, watch_list, keys[offsets])].tolist():
+                watch_list.labels[keys.item(offset)] = labels[blocks[offset]]
                 added.append(blocks[offset])
-            self._drop_if_empty(shelf)
+            self._drop_if_empty(watch_list)
         return added
 
     def find_removed(self) -> Removed:
@@ -89,15 +89,15 @@ class BlockWatcher:
         labels = defaultdict(list)
         with self._lock:
             for number, keys in self._everything() if removed is None else removed:
-                shelf = self._shelves.get(number)
-                if shelf is None:
+                watch_list = self._watch_lists.get(number)
+                if watch_list is None:
                     continue
-                group_id = self._layout.groups[shelf.group_index].id
+                group_id = self._layout.groups[watch_list.group_index].id
                 for key in keys:
-                    if key in shelf.labels:
-                        labels[group_id].append(shelf.labels.pop(key))
-                self._drop_if_empty(shelf)
-            if not self._shelves:
+                    if key in watch_list.labels:
+                        labels[group_id].append(watch_list.labels.pop(key))
+                self._drop_if_empty(watch_list)
+            if not self._watch_lists:
                 self._parts = np.zeros(0, _PART)
                 self._displaced = []
         return labels
@@ -122,29 +122,29 @@ class BlockWatcher:
         self._parts[slots] = 0
         self._displaced = []
         parts = parts[parts["row_key"] != 0]
-        parts = parts[np.argsort(parts["shelf"])]
-        numbers, starts = np.unique(parts["shelf"], return_index=True)
+        parts = parts[np.argsort(parts["watch_list"])]
+        numbers, starts = np.unique(parts["watch_list"], return_index=True)
         removed = []
         for number, block_keys in zip(numbers.tolist(), np.split(parts["block_key"], starts[1:]), strict=False):
-            shelf = self._shelves.get(number)
-            if shelf:
-                keys = np.array([key for key in set(block_keys.tolist()) if key in shelf.labels], np.uint64)
-                removed.append((number, keys[~self._follow(rows, shelf, keys)].tolist()))
+            watch_list = self._watch_lists.get(number)
+            if watch_list:
+                keys = np.array([key for key in set(block_keys.tolist()) if key in watch_list.labels], np.uint64)
+                removed.append((number, keys[~self._follow(rows, watch_list, keys)].tolist()))
         return removed
 
-    def _follow(self, rows: Rows, shelf: _Shelf, keys: Keys) -> NDArray[np.bool_]:
+    def _follow(self, rows: Rows, watch_list: _WatchList, keys: Keys) -> NDArray[np.bool_]:
         """Remember the slots of those blocks that are whole in the pool, and return which those are."""
         if len(self._parts) < rows.count:
             self._parts = np.concatenate([self._parts, np.zeros(rows.count - len(self._parts), _PART)])
         is_found = np.zeros(len(keys), np.bool_)
-        for layout in shelf.layouts:
+        for layout in watch_list.layouts:
             missing = np.flatnonzero(~is_found)
             if not len(missing):
                 break
             parts = np.empty((len(missing), len(layout)), _PART)
             parts["block_key"] = keys[missing, None]
             parts["row_key"] = parts["block_key"] ^ np.array([namespace_key(namespace) for namespace in layout])
-            parts["shelf"] = shelf.number
+            parts["watch_list"] = watch_list.number
             slots = rows.find(parts["row_key"].ravel()).reshape(parts.shape)
             is_whole = (slots >= 0).all(axis=1)
             is_found[missing] = is_whole
@@ -159,21 +159,23 @@ class BlockWatcher:
             self._scanned_version = None
         self._parts[slots] = parts
 
-    def _shelf_for(self, prefix: Prefix, group_index: int) -> _Shelf:
-        shelf = self._shelves_by_name.get((prefix.namespace, group_index))
-        if shelf is None:
-            shelf = _Shelf(next(self._numbers), prefix.namespace, group_index, prefix.index.layouts[group_index])
-            self._shelves[shelf.number] = shelf
-            self._shelves_by_name[shelf.namespace, group_index] = shelf
-        return shelf
+    def _watch_list_for(self, prefix: Prefix, group_index: int) -> _WatchList:
+        watch_list = self._watch_lists_by_name.get((prefix.namespace, group_index))
+        if watch_list is None:
+            watch_list = _WatchList(
+                next(self._numbers), prefix.namespace, group_index, prefix.index.layouts[group_index]
+            )
+            self._watch_lists[watch_list.number] = watch_list
+            self._watch_lists_by_name[watch_list.namespace, group_index] = watch_list
+        return watch_list
 
-    def _drop_if_empty(self, shelf: _Shelf) -> None:
-        if not shelf.labels:
-            del self._shelves[shelf.number]
-            del self._shelves_by_name[shelf.namespace, shelf.group_index]
+    def _drop_if_empty(self, watch_list: _WatchList) -> None:
+        if not watch_list.labels:
+            del self._watch_lists[watch_list.number]
+            del self._watch_lists_by_name[watch_list.namespace, watch_list.group_index]
 
     def _everything(self) -> Removed:
-        return [(number, list(shelf.labels)) for number, shelf in self._shelves.items()]
+        return [(number, list(watch_list.labels)) for number, watch_list in self._watch_lists.items()]
 
 
 def _changed_slots(row_keys: Keys, rows: Rows) -> Integers:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from ..errors import FaultLog, MissReason, PoolError
 from ..settings import Settings, format_size
-from .admin.hit_counters import Counts, Tally
+from .admin.hit_counters import Counts, HitCounters
 from .admin.records import Record, write_record
 from .index.prefix_index import PrefixIndex, are_listed
 from .index.table import ATTACH_TIMEOUT_SECONDS, LOCK_TIMEOUT_SECONDS, DamagedTableError, Field, Keys, Table
@@ -45,7 +45,7 @@ class Store:
 
     _membership: Record | None
     _held_record: File | None
-    _tally: Tally | None
+    _hit_counters: HitCounters | None
     _rejoin_after: float
     _watch_ends: threading.Event | None
 
@@ -60,7 +60,7 @@ class Store:
         self._capacity: int | None = None  # The last one seen, for rebuilding a deleted pool.
         self._generation: int | None = None
         self._retry_after = 0.0
-        self._keeps_tally = False
+        self._counts_hits = False
         self._start_in_this_process()
         _stores.add(self)
 
@@ -71,7 +71,7 @@ class Store:
                 self._detach()
             if self._slots is None:
                 self._slots = self._open()
-            has_joined = self._held_record and (self._tally or not self._keeps_tally)
+            has_joined = self._held_record and (self._hit_counters or not self._counts_hits)
             if self._membership and not has_joined and time.monotonic() >= self._rejoin_after:
                 self._rejoin_after = time.monotonic() + RETRY_SECONDS
                 self._rejoin(self._slots, self._membership)
@@ -105,12 +105,12 @@ class Store:
         except OSError as error:
             self._warn_of(error)
 
-    def join(self, record: Record | None, *, keeps_tally: bool = False) -> None:
+    def join(self, record: Record | None, *, counts_hits: bool = False) -> None:
         """Register as a live engine in this pool, and in any that replaces it. None unregisters."""
         with self._lock:
             self._leave()
             self._membership = record
-            self._keeps_tally = keeps_tally
+            self._counts_hits = counts_hits
         if record:
             with self.attempt():
                 pass
@@ -121,8 +121,8 @@ class Store:
             if slots:
                 slots.table.header[Field.ASKED_TOKENS] += counts.asked_tokens
                 slots.table.header[Field.HIT_TOKENS] += counts.hit_tokens
-            if slots and self._tally:
-                self._tally.add(counts)
+            if slots and self._hit_counters:
+                self._hit_counters.add(counts)
 
     def present(self, namespaces: Sequence[bytes], keys: Keys) -> NDArray[np.bool_]:
         """Return which blocks the table lists in all of the namespaces. Changes nothing."""
@@ -190,8 +190,8 @@ class Store:
     def _rejoin(self, slots: Slots, record: Record) -> None:
         try:
             self._held_record = self._held_record or write_record(slots, record)
-            if self._held_record and self._keeps_tally:
-                self._tally = Tally.open(slots, record.model)
+            if self._held_record and self._counts_hits:
+                self._hit_counters = HitCounters.open(slots, record.model)
         except DamagedTableError:
             self._detach()  # Opening it again rebuilds it.
             raise
@@ -207,14 +207,14 @@ class Store:
     def _detach(self) -> None:
         self._leave()
         if self._slots:
-            self._slots.shadows.settle()
+            self._slots.shadows.wait_for_update()
             self._slots = None
             drop_kept_mappings()
 
     def _leave(self) -> None:
-        held = (self._held_record, self._tally)
+        held = (self._held_record, self._hit_counters)
         self._held_record = None
-        self._tally = None
+        self._hit_counters = None
         self._rejoin_after = 0.0
         for each in held:
             if each:
@@ -231,7 +231,7 @@ class Store:
         self._lock = threading.RLock()
         self._watch_ends = None
         self._held_record = None
-        self._tally = None
+        self._hit_counters = None
         self._rejoin_after = 0.0
         self._membership = None
 

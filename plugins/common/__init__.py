@@ -1,1 +1,1 @@
-"""What every host plugin can use. It needs torch, but no engine."""
+"""What every engine's plugin can use. It needs torch, but no engine."""

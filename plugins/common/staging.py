@@ -23,6 +23,7 @@ from .copier import Copier, CopierMemory, DirectCopier
 from .errors import UnsupportedError
 from .jobs import Job, JobResult
 from .layout import KVLayout
+from .pool_io import PoolIO
 from .streams import CopyStream, CudaStream, Event
 
 BUFFER_BYTES = 32 << 20  # A power of two, since torch rounds pinned allocations up to those.
@@ -138,7 +139,7 @@ class SaveBatch(NamedTuple):
     after: Event
 
 
-class StagedCopier(DirectCopier):
+class StagedCopier:
     def __init__(
         self,
         client: CacheClient,
@@ -148,7 +149,8 @@ class StagedCopier(DirectCopier):
         make_stream: Callable[[], CopyStream],
         buffer_bytes: int = BUFFER_BYTES,
     ) -> None:
-        super().__init__(client, layouts, stage)
+        self._io = PoolIO(client, layouts, stage)
+        self._results: deque[JobResult] = deque()
         tables = {group_id: ChunkTable(layout.bundles) for group_id, layout in layouts.items()}
         self._uploads = Staging(make_stream(), layouts, tables, buffer_bytes)
         self._downloads = Staging(make_stream(), layouts, tables, buffer_bytes)
@@ -168,7 +170,7 @@ class StagedCopier(DirectCopier):
 
     def save(self, jobs: Sequence[Job]) -> None:
         after = self._downloads.stream.mark()
-        saves = [Save(job, self._start_save(job)) for job in jobs]
+        saves = [Save(job, self._io.start_save(job)) for job in jobs]
         for save in saves:
             self._saves[save.job.id] = save
             self._end_if_done(save)
@@ -186,6 +188,9 @@ class StagedCopier(DirectCopier):
     def drain(self, timeout: float | None = None) -> None:
         wait([thread.submit(lambda: None) for thread in (self._loader, self._saver)], timeout)
 
+    def take_results(self) -> list[JobResult]:
+        return [self._results.popleft() for _ in range(len(self._results))]
+
     def close(self) -> None:
         self._loader.shutdown()
         self._saver.shutdown()
@@ -195,15 +200,15 @@ class StagedCopier(DirectCopier):
     def _run_load(self, job: Job, after: Event) -> None:
         self._load_after = after
         outcome = Outcome()
-        with self._attempt(outcome):
+        with self._io.attempt(outcome):
             try:
-                self._load(job, outcome)
+                self._io.load(job, outcome, self._upload)
             finally:
                 self._uploads.wait()
         self._wanted_loads.discard(job.id)
         self._results.append(JobResult(job.id, outcome))
 
-    def _load_transfer(self, job: Job, transfer: Transfer) -> Outcome:
+    def _upload(self, job: Job, transfer: Transfer, _: KVLayout) -> Outcome:
         group_id = transfer.group_id
         capacity = self._uploads.capacity(group_id)
         total = Outcome()
@@ -212,7 +217,7 @@ class StagedCopier(DirectCopier):
             if job.id not in self._wanted_loads:
                 total.reason = MissReason.CANCELLED
                 break
-            outcome = self._read(job, _part(transfer, start, start + capacity), buffer.layouts[group_id])
+            outcome = self._io.read(job, _part(transfer, start, start + capacity), buffer.layouts[group_id])
             if outcome.num_blocks:
                 block_ids = transfer.block_ids[start : start + outcome.num_blocks]
                 self._uploads.upload(buffer, group_id, block_ids, self._load_after)
@@ -225,7 +230,7 @@ class StagedCopier(DirectCopier):
 
     def _batches(self, saves: Sequence[Save], after: Event) -> Iterator[SaveBatch]:
         """Pack a step's blocks into buffers, group by group, so that many small saves take one kernel."""
-        for group_id in self._saved_layouts:
+        for group_id in self._io.saved_layouts:
             capacity = self._downloads.capacity(group_id)
             batch = SaveBatch(group_id, [], [], after)
             whole = [Piece(save, each) for save in saves for each in save.job.transfers if each.group_id == group_id]
@@ -259,13 +264,13 @@ class StagedCopier(DirectCopier):
                 continue
             buffer = self._downloads.next_buffer()
             download = Outcome()
-            with self._attempt(download):
+            with self._io.attempt(download):
                 self._downloads.download(buffer, batch.group_id, batch.block_ids, batch.after)
             return batch, buffer, download
         return None
 
     def _publish(self, batch: SaveBatch, buffer: PinnedBuffer, download: Outcome) -> None:
-        with self._attempt(download):
+        with self._io.attempt(download):
             buffer.wait()
         for save, transfer in batch.pieces:
             # A save that is open now has had its blocks to itself until they arrived. Any other may have lost them.
@@ -273,8 +278,8 @@ class StagedCopier(DirectCopier):
                 continue
             save.outcome.reason = download.reason
             if not download.reason:
-                with self._attempt(save.outcome):
-                    save.outcome.add(self._write(save.job, transfer, buffer.layouts[batch.group_id]))
+                with self._io.attempt(save.outcome):
+                    save.outcome.add(self._io.write(save.job, transfer, buffer.layouts[batch.group_id]))
             self._end_if_done(save)
 
     def _is_open(self, save: Save) -> bool:

@@ -10,7 +10,7 @@ import torch
 from sglang.srt.model_loader.loader import DefaultModelLoader
 
 from mooncake_conn.client import FORMAT_VERSION
-from mooncake_conn.identity import ALGORITHM_FACT, HOST_FACT, MODEL_ID_PREFIX
+from mooncake_conn.identity import ALGORITHM_FACT, ENGINE_FACT, MODEL_ID_PREFIX
 from mooncake_conn.settings import Settings
 from mooncake_conn.weights import UnknownWeightsError, digest_files, matching_files
 
@@ -19,7 +19,7 @@ from ..common.facts import plain
 from ..common.weights.files import local_copy
 from .kv_pools import FULL, CacheGroup
 
-HOST = "SGLang"
+ENGINE_KIND = "SGLang"
 HASH_ALGORITHM = "sglang-sha256"
 
 # The options that change KV, and that show in no other fact.
@@ -63,7 +63,7 @@ def model_facts(
 ) -> dict[str, Any]:
     config = runner.model_config
     facts = {
-        HOST_FACT: HOST,
+        ENGINE_FACT: ENGINE_KIND,
         ALGORITHM_FACT: HASH_ALGORITHM,
         "weights": weights,
         "load format": "files" if type(runner.loader) is DefaultModelLoader else arguments["load_format"],

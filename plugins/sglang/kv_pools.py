@@ -105,7 +105,7 @@ def _paged(buffer: torch.Tensor, page_size: int) -> Layer:
 
 
 def _num_shards(heads_of_rank: int, model: torch.nn.Module, num_ranks: int) -> int:
-    """With more ranks than heads, neighbouring ranks hold the same one. In any doubt, each rank stores its own."""
+    """With more ranks than heads, neighbouring ranks hold the same one. If unsure, each rank stores its own."""
     totals = {
         getattr(module, "total_num_kv_heads", num_ranks)
         for module in model.modules()

@@ -6,11 +6,11 @@ from typing import Any
 
 from mooncake_conn.client import CacheClient, EngineInfo, GroupLayout
 from mooncake_conn.errors import logger
-from mooncake_conn.identity import HOST_FACT
+from mooncake_conn.identity import ENGINE_FACT
 from mooncake_conn.settings import Settings
 
 from ..common.errors import explain
-from .fingerprint import FIXES, HASH_ALGORITHM, HOST
+from .fingerprint import ENGINE_KIND, FIXES, HASH_ALGORITHM
 from .metrics import Metrics
 from .ranks import Ranks
 
@@ -20,7 +20,7 @@ class Membership:
         self.ranks = ranks
         self.client = CacheClient(settings, is_leader=ranks.is_leader)
         self.is_sharing = False  # Equal on all ranks, so that they can skip their exchanges together.
-        self.facts: dict[str, Any] = {HOST_FACT: HOST}  # Complete on the leader alone.
+        self.facts: dict[str, Any] = {ENGINE_FACT: ENGINE_KIND}  # Complete on the leader alone.
         self.groups: Sequence[GroupLayout] = ()
         self._metrics = metrics
         self._has_left = False

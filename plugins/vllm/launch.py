@@ -45,7 +45,7 @@ def install() -> None:
         patches.RESOLVE_MEDIA_INPUTS.wrap(VllmConfig, _resolve_media_inputs)
     except patches.MissingNameError as error:
         create_config = _stepping_aside(str(error))
-    with contextlib.suppress(patches.MissingNameError):  # The verdict then finds no note from us, and is cautious.
+    with contextlib.suppress(patches.MissingNameError):  # `support_checks` then keeps the engine out.
         patches.CREATE_CONFIG.wrap(EngineArgs, create_config)
 
 
@@ -141,7 +141,7 @@ def _read_settings(args: Any) -> dict[str, str] | None:
         return user_settings.of_engine(args)
     except Exception:
         _logger.exception("mooncake-conn: The engine's settings cannot be read.")
-        return None  # The verdict then keeps the engine out.
+        return None  # `support_checks` then keeps the engine out.
 
 
 def _leave_notes(config: Any, args: Any, create: Callable[[Any], Any], given_settings: dict[str, str] | None) -> None:

@@ -83,6 +83,6 @@ def report_call(settings: Settings) -> str:
     return f"{CALL_PREFIX}check_weights {settings.pool} {settings.directory}"
 
 
-def settle_call(settings: Settings) -> str:
-    """Return the name under which vLLM's worker gets `ConnectorWorker.settle`. An engine may use several pools."""
-    return f"{CALL_PREFIX}settle {settings.pool} {settings.directory}"
+def drain_call(settings: Settings) -> str:
+    """Return the name under which vLLM's worker gets `ConnectorWorker.drain_jobs`. An engine may use several pools."""
+    return f"{CALL_PREFIX}drain {settings.pool} {settings.directory}"

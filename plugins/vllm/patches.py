@@ -147,7 +147,7 @@ MULTIMODAL_SETTINGS = Fields(
 )
 
 # Settings that decide whether a hit is safe at all.
-VERDICT_SETTINGS = Fields(
+CHECKED_SETTINGS = Fields(
     _CONFIG,
     (
         "aux_output_config.enabled",

@@ -10,7 +10,7 @@ import enum
 class Effect(enum.Enum):
     CHANGES_KV = enum.auto()  # Away from its default, it enters the identity.
     CHANGES_ADAPTERS = enum.auto()  # The same, for requests with a LoRA adapter alone.
-    COVERED = enum.auto()  # What it does shows in another fact, in the block hash, or in the verdict.
+    COVERED = enum.auto()  # What it does shows in another fact, in the block hash, or in `support_checks`.
     HARMLESS = enum.auto()  # It changes KV by rounding at most, as another batch or another GPU would.
 
 

@@ -1,4 +1,4 @@
-"""Decides whether a hit is safe for an engine at all, by following vLLM's verdict on its own prefix cache."""
+"""Checks that a hit is safe for an engine at all. Wherever vLLM turns its own prefix cache off, we share nothing."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -21,7 +21,7 @@ def check_config(config: Any) -> None:
     The scheduler and each worker have their own copy of the configuration, and vLLM turns prefix caching off in just
     one of them for some models. So all of them check.
     """
-    patches.VERDICT_SETTINGS.read(config)
+    patches.CHECKED_SETTINGS.read(config)
     _check_parallelism(config)
     _check_model(config.model_config, is_caching=config.cache_config.enable_prefix_caching)
     if config.aux_output_config.enabled:

@@ -1,4 +1,4 @@
-"""Turns the values that a user gave, and that are not known to be harmless, into facts of an identity.
+"""FetchLimiter the values that a user gave, and that are not known to be harmless, into facts of an identity.
 
 A value may be a secret, so only its digest is kept.
 """
@@ -61,21 +61,21 @@ def walk_arguments(args: Any, prefix: str = "") -> Iterator[tuple[str, object, o
 
 
 @functools.cache
-def doubtful_fields(kind: type, prefix: str) -> dict[str, object]:
+def fields_that_may_change_kv(kind: type, prefix: str) -> dict[str, object]:
     """Return the defaults of those of a class's fields that may change KV."""
     parameters = inspect.signature(kind).parameters.values()
-    return {each.name: each.default for each in parameters if not _is_settled(prefix + each.name)}
+    return {each.name: each.default for each in parameters if not _is_known_safe(prefix + each.name)}
 
 
 def _walk_fields(owner: Any, prefix: str) -> Iterator[tuple[str, object, object]]:
     if owner is not None:
-        for name, default in doubtful_fields(owner.__class__, prefix).items():
+        for name, default in fields_that_may_change_kv(owner.__class__, prefix).items():
             yield prefix + name, getattr(owner, name, default), default
 
 
 def _walk_variables() -> Iterator[tuple[str, object, object]]:
     for name, read in envs.environment_variables.items():
-        if name in os.environ and not _is_settled(name):
+        if name in os.environ and not _is_known_safe(name):
             value = read()
             text = os.environ.pop(name)
             try:
@@ -92,14 +92,14 @@ def _default_of(field: Any) -> object:
     return field.default_factory() if callable(field.default_factory) else field.default
 
 
-def _is_settled(name: str) -> bool:
+def _is_known_safe(name: str) -> bool:
     return effect_of(name) in (Effect.HARMLESS, Effect.COVERED)
 
 
 def _digests(settings: list[tuple[str, object, object]]) -> dict[str, str]:
     digests = {}
     for name, given, default in settings:
-        if _is_settled(name):
+        if _is_known_safe(name):
             continue
         value, default = (None if each in ({}, [], "") else each for each in (plain(given), plain(default)))
         if value != default:

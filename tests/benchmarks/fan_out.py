@@ -74,41 +74,41 @@ def fan_out(kind, network, model, prompts, cold_answers):
     return rounds
 
 
-def time_the_claims():
-    from mooncake_conn_plugins.vllm.scheduler.prefill_locks import PrefillClaims
+def time_the_locks():
+    from mooncake_conn_plugins.vllm.scheduler.prefill_locks import PrefillLocks
 
-    PrefillClaims.timings = []
+    PrefillLocks.timings = []
 
     def timed(method):
         def call(*args, **kwargs):
             start = time.perf_counter()
             result = method(*args, **kwargs)
-            PrefillClaims.timings.append(time.perf_counter() - start)
+            PrefillLocks.timings.append(time.perf_counter() - start)
             return result
 
         return call
 
-    for name, method in list(vars(PrefillClaims).items()):
+    for name, method in list(vars(PrefillLocks).items()):
         if callable(method) and not name.startswith("_"):
-            setattr(PrefillClaims, name, timed(method))
+            setattr(PrefillLocks, name, timed(method))
 
 
-def claim_seconds():
-    from mooncake_conn_plugins.vllm.scheduler.prefill_locks import PrefillClaims
+def lock_seconds():
+    from mooncake_conn_plugins.vllm.scheduler.prefill_locks import PrefillLocks
 
-    assert PrefillClaims.timings, "The engine did not call the timed methods."
-    return sum(PrefillClaims.timings)
+    assert PrefillLocks.timings, "The engine did not call the timed methods."
+    return sum(PrefillLocks.timings)
 
 
 def cost_without_overlap(model, num_tokens):
-    """The percentage of each replica's time to first token that goes to claims. It is far below the noise of a run."""
+    """The percentage of each replica's time to first token that goes to locks. It is far below the noise of a run."""
     with ExitStack() as cleanup:
         replicas = start_replicas(cleanup, model, **Ours(cleanup, None).options)
         for replica in replicas:
-            replica.run(time_the_claims)
+            replica.run(time_the_locks)
         answers = at_once(replicas, [random_prompt(num_tokens, seed=100 + seed) for seed in range(NUM_REPLICAS)])
         assert not any(replica.counts()["waits"] for replica in replicas)
-        spent = [100 * replica.run(claim_seconds) for replica in replicas]
+        spent = [100 * replica.run(lock_seconds) for replica in replicas]
         return ratios(spent, [answer.first_token_seconds for answer in answers])
 
 
@@ -143,7 +143,7 @@ def main(arguments=()):
         alone = [answer.first_token_seconds for answer in cold_answers]
         slowdown = ratios([each.last_first_token_seconds for each in ours], alone)
         report.add("time to the last first token: ours / one engine alone", slowdown)
-        report.add("time in claims when no prompts overlap", cost_without_overlap(model, options.tokens), "<= 1", "%")
+        report.add("time in locks when no prompts overlap", cost_without_overlap(model, options.tokens), "<= 1", "%")
         for kind in (PEERS[name] for name in options.peers or PEERS):
             reason = kind.why_missing() or (kind.needs_namespace and no_namespace)
             if reason:

@@ -125,7 +125,7 @@ def test_waiters_answer_rightly_whatever_becomes_of_their_leader(start_replica, 
             witness = waiters[0] if first["abandoned_waits"] else waiters[1]
             with Pool(directory=pool_dir) as pool:
                 pool.clear()
-            # Only what the leader still claims is to be missing.
+            # Only what the leader still has locked is to be missing.
             witness.reset_prefix_cache()
             witness.generate(prompt[: num_steps * CHUNK_TOKENS + 1])
             num_waits = witness.counts()["waits"]

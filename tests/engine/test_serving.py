@@ -30,7 +30,7 @@ class Reply:
 
 
 def in_engine(ask):
-    """Turns a function of vLLM's `LLM` into a function of an `Engine`."""
+    """FetchLimiter a function of vLLM's `LLM` into a function of an `Engine`."""
     return lambda engine, *args, **kwargs: engine.call(ask, *args, **kwargs)
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from mooncake_conn.settings import Settings
 from mooncake_conn_plugins.common.chunks import ChunkTable
-from mooncake_conn_plugins.vllm.metadata import settle_call
+from mooncake_conn_plugins.vllm.metadata import drain_call
 from mooncake_conn_plugins.vllm.scheduler.block_holds import BlockHolds
 from mooncake_conn_plugins.vllm.worker import worker
 from tests.plugins.rig import RELEASE, WrongKVError, prompt
@@ -231,7 +231,7 @@ on_each_interruption = pytest.mark.parametrize("interrupt", [reset, pause_and_re
 @on_each_release
 @on_each_interruption
 def test_saves_that_cannot_end_in_time_are_cancelled_by_a_reset(make_engine, use_staging, monkeypatch, interrupt):
-    monkeypatch.setattr(worker, "SETTLE_SECONDS", 0.01)
+    monkeypatch.setattr(worker, "DRAIN_SECONDS", 0.01)
     gate = use_staging()
     engine = make_engine(tp=2)
     gate.clear()
@@ -246,14 +246,14 @@ def test_a_save_that_reaches_a_worker_after_the_reset_that_ended_it_stores_nothi
     """A step that waits for a grammar is split in two calls, and a reset can come between them."""
     use_staging()
     engine = make_engine()
-    engine.core.model_executor.collective_rpc(settle_call(Settings(pool_name)), args=(1000,))
+    engine.core.model_executor.collective_rpc(drain_call(Settings(pool_name)), args=(1000,))
     serve(engine, TOKENS)
     assert (faults(engine), segments(pool_name)) == ({"skipped_saves cancelled": 6}, [])
 
 
 def test_no_copy_of_a_save_that_gave_way_reads_the_cache_after_a_pause(make_engine, use_staging, monkeypatch):
     """A sleep, or a weight update that borrows the cache's memory, then unmaps it."""
-    monkeypatch.setattr(worker, "SETTLE_SECONDS", 0.01)
+    monkeypatch.setattr(worker, "DRAIN_SECONDS", 0.01)
     gate = use_staging()
     engine = make_engine(num_blocks=13)
     gate.clear()
@@ -269,7 +269,7 @@ def test_no_copy_of_a_save_that_gave_way_reads_the_cache_after_a_pause(make_engi
 
 
 def test_a_reset_lets_saves_end_if_they_can(make_engine, use_staging, monkeypatch):
-    monkeypatch.setattr(worker, "SETTLE_SECONDS", 60)
+    monkeypatch.setattr(worker, "DRAIN_SECONDS", 60)
     gate = use_staging(max_delay=0.02)
     engine = make_engine()
     gate.clear()
@@ -286,7 +286,7 @@ def test_a_reset_lets_saves_end_if_they_can(make_engine, use_staging, monkeypatc
 def test_a_reset_succeeds_beside_a_pending_load_which_starts_again(
     make_engine, use_staging, monkeypatch, interrupt, options
 ):
-    monkeypatch.setattr(worker, "SETTLE_SECONDS", 0.01)
+    monkeypatch.setattr(worker, "DRAIN_SECONDS", 0.01)
     gate = use_staging()
     engine = make_engine(**options)
     serve(engine, TOKENS)
@@ -306,7 +306,7 @@ def test_a_reset_succeeds_beside_a_pending_load_which_starts_again(
 
 @on_each_release
 def test_loads_that_a_reset_has_ended_do_not_keep_each_other_from_fitting(make_engine, use_staging, monkeypatch):
-    monkeypatch.setattr(worker, "SETTLE_SECONDS", 0.01)
+    monkeypatch.setattr(worker, "DRAIN_SECONDS", 0.01)
     gate = use_staging()
     engine = make_engine(num_blocks=17)
     prompts = [prompt(100, seed) for seed in range(2)]

@@ -187,7 +187,7 @@ def test_an_adapter_that_is_overwritten_and_not_reloaded_neither_loads_nor_saves
     assert "Load the adapter again" in stale.messages("WARNING")[0]
 
 
-def test_kv_that_rests_on_vllms_own_stale_cache_is_not_saved(make_engine, adapter):
+def test_kv_computed_on_vllms_own_stale_cache_is_not_saved(make_engine, adapter):
     engine = make_engine(lora=True)
     serve(engine, prompt(40), lora=adapter("old"))
     for cache in engine.workers[0].caches:

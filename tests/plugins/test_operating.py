@@ -45,7 +45,7 @@ def test_the_recent_hit_rate_forgets_old_requests(make_engine, pool_name, monkey
 
 
 @pytest.mark.parametrize("loss", ["deleted", "emptied", "pool removed"])
-def test_an_engine_serves_on_when_its_tally_is_lost(make_engine, pool_dir, pool_name, loss):
+def test_an_engine_serves_on_when_its_hit_counters_are_lost(make_engine, pool_dir, pool_name, loss):
     engine = make_engine({"directory": str(pool_dir)})
     (file,) = (each for each in pool_dir.iterdir() if ".slot." in each.name and b"tally" in each.read_bytes()[:64])
     if loss == "deleted":

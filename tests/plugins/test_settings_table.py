@@ -72,7 +72,7 @@ def forget(monkeypatch):
 
     def clear_caches():
         effect_of.cache_clear()
-        user_settings.doubtful_fields.cache_clear()
+        user_settings.fields_that_may_change_kv.cache_clear()
 
     def remove(name):
         harmless = settings_table.TABLE[Effect.HARMLESS].split()

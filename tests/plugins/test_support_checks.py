@@ -225,7 +225,7 @@ def test_only_quantized_kv_needs_one_kind_of_gpu(make_engine, options, capabilit
 
 
 def test_we_follow_every_place_where_vllm_turns_prefix_caching_off():
-    """A release that adds a place outside the configuration needs a rule in verdict.py for the user's own flag."""
+    """A release that adds a place outside the configuration needs a rule in support_checks.py."""
     root = Path(vllm.__file__).parent
     assignment = re.compile(r"\.enable_prefix_caching = False")
     found = {str(file.relative_to(root)) for file in root.rglob("*.py") if assignment.search(file.read_text())}

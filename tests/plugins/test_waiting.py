@@ -148,7 +148,7 @@ def test_siblings_wait_together_and_then_load_once(pair):
     assert counts(waiter)["hit_tokens"] == WHOLE_BLOCKS
 
 
-def test_a_claim_outlives_its_request_until_the_delayed_save_ends(make_engine, use_staging):
+def test_a_lock_outlives_its_request_until_the_delayed_save_ends(make_engine, use_staging):
     waiter = make_engine()
     gate = use_staging()
     leader = make_engine(max_batch_tokens=2048)
@@ -208,7 +208,7 @@ def test_a_longer_prompt_waits_for_a_state_inside_it(pair):
     assert waiting.reused == WHOLE_BLOCKS
 
 
-def test_a_request_that_is_not_admitted_claims_nothing(make_engine):
+def test_a_request_that_is_not_admitted_locks_nothing(make_engine):
     full, other = make_engine(num_blocks=100), make_engine()
     full.add(prompt(800, seed=1), max_tokens=100)
     stuck = full.add(PROMPT)
@@ -299,7 +299,7 @@ def test_a_pause_does_not_count_as_time_spent_computing(make_engine, monkeypatch
 
 
 def test_warm_up_and_stalls_do_not_count_in_the_pace():
-    rate = prefill_rate.Pace(hash_block_size=16, hidden_size=10**9, step_tokens=1000, is_on_cpu=False)
+    rate = prefill_rate.PrefillRate(hash_block_size=16, hidden_size=10**9, step_tokens=1000, is_on_cpu=False)
     rate.record(200, seconds=20)
     assert rate.seconds(0, 250) == pytest.approx(4000 * prefill_rate.UNMEASURED_GPU_SECONDS_PER_TOKEN, rel=0.01)
     assert rate.step_seconds(0) == 0
@@ -370,7 +370,7 @@ def test_another_connector_gets_its_steps_during_a_wait(make_engine, pool_name):
     assert waiting.reused == WHOLE_BLOCKS
 
 
-def test_claims_take_no_memory_and_survive_check_and_clear(pair, pool_name):
+def test_locks_take_no_memory_and_survive_check_and_clear(pair, pool_name):
     leader, led, waiter, waiting = pair()
     with Pool(pool_name) as pool:
         assert audit(pool._store.attach(), fix=True).problems == []
@@ -389,7 +389,7 @@ def test_claims_take_no_memory_and_survive_check_and_clear(pair, pool_name):
     ],
     ids=str,
 )
-def test_random_traffic_in_which_every_block_is_claimed(make_engine, use_staging, monkeypatch, pool_name, set_up):
+def test_random_traffic_in_which_every_block_is_locked(make_engine, use_staging, monkeypatch, pool_name, set_up):
     use_staging()
     monkeypatch.setattr(prefill_lock, "MIN_OVERLAP_TOKENS", 16)
     monkeypatch.setattr(prefill_lock, "MARK_SPACING_TOKENS", 16)
@@ -401,7 +401,7 @@ def test_random_traffic_in_which_every_block_is_claimed(make_engine, use_staging
         run_chaos(engines, pool_name, evictor, seed=0)
     assert sum(counts(engine)["hit_tokens"] for engine in engines) > 0
     assert all(stats["gauges"]["sharing"] for engine in engines for stats in engine.connector_stats)
-    monkeypatch.setattr(prefill_lock, "GRACE_SECONDS", 600)  # A claim that was left over would now stall this.
+    monkeypatch.setattr(prefill_lock, "GRACE_SECONDS", 600)  # A lock that was left over would now stall this.
     for engine in engines:
         with Pool(pool_name) as pool:
             pool.clear()

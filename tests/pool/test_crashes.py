@@ -70,7 +70,7 @@ def create_for_a_group(case):
 def attach(case):
     pool = case.filled(OLD[:2])  # Without room for its record, an engine evicts a block.
     pool.close()
-    return lambda: support.store_of(case.open()).join(Record(bytes(16), FACTS, {"role": "kv_both"}), keeps_tally=True)
+    return lambda: support.store_of(case.open()).join(Record(bytes(16), FACTS, {"role": "kv_both"}), counts_hits=True)
 
 
 def rebuild(case):

@@ -232,7 +232,7 @@ def test_shadow_caches_that_a_thread_updates_come_out_the_same(pool_dir):
                 request.follow(hashes[: start + 50])
                 request.use(table)
                 shadows.note(request, 0, range(start, start + 50), 1, demand, may_defer=may_defer)
-        shadows.settle()
+        shadows.wait_for_update()
         shadows.note(request, 0, range(100), 1, None)
         return shadows.read()
 

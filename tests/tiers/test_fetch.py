@@ -22,7 +22,7 @@ from mooncake_conn.tiers import Batching, Context, Tier, blocks, locks
 from mooncake_conn.tiers.backends.folder import MIN_LOAD_INTO_BYTES, FolderTier
 from mooncake_conn.tiers.blocks import Name
 from mooncake_conn.tiers.mover.fetch import Fetch
-from mooncake_conn.tiers.mover.fetch_limiter import Turns
+from mooncake_conn.tiers.mover.fetch_limiter import FetchLimiter
 from mooncake_conn.tiers.mover.tier_client import TierClient
 from tests.tiers.hosts import NAMESPACE, BarePool, chain, fetch_request, wait_until
 
@@ -85,7 +85,9 @@ def connect(pool, tier, counters=None):
 
 def fetch(pool, *tiers, groups=FULL, start=0, limit=40):
     clients = [tier if isinstance(tier, TierClient) else connect(pool, tier) for tier in tiers]
-    made = Fetch(pool.store, clients, Turns(), fetch_request(HASHES, start, limit, groups), time.monotonic() + 60)
+    made = Fetch(
+        pool.store, clients, FetchLimiter(), fetch_request(HASHES, start, limit, groups), time.monotonic() + 60
+    )
     made.run()
     return made
 
@@ -171,7 +173,7 @@ def test_a_hit_that_outlasts_the_deadline_keeps_its_head_and_is_reported(pool, c
 
     counters = ExpiringCounters()
     client = connect(pool, MemoryTier().fill(range(40)), counters)
-    made = Fetch(pool.store, [client], Turns(), fetch_request(HASHES), time.monotonic() + 60)
+    made = Fetch(pool.store, [client], FetchLimiter(), fetch_request(HASHES), time.monotonic() + 60)
     made.run()
     assert pool.held(HASHES) == [0] and counters.take()["tier_timeouts", "memory://"] == 1
     assert "raise `timeout`" in caplog.text
@@ -211,7 +213,7 @@ def test_a_stopped_mover_costs_the_others_no_hit(pool):
     client = connect(pool, MemoryTier().fill(range(40)))
     with pool.store.directory.open(TABLE_NAME) as table:
         assert locks.try_lock(table, locks.fetch_byte(hash_keys(HASHES).item(-1)))
-        Fetch(pool.store, [client], Turns(), fetch_request(HASHES), time.monotonic() + 6).run()
+        Fetch(pool.store, [client], FetchLimiter(), fetch_request(HASHES), time.monotonic() + 6).run()
     assert len(pool.held(HASHES)) == 40
 
 

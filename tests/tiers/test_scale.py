@@ -15,7 +15,7 @@ from mooncake_conn.tiers import Batching
 from mooncake_conn.tiers.blocks import Name
 from mooncake_conn.tiers.mover import write_queue
 from mooncake_conn.tiers.mover.fetch import Fetch
-from mooncake_conn.tiers.mover.fetch_limiter import NUM_TURNS, Turns
+from mooncake_conn.tiers.mover.fetch_limiter import MAX_LONG_FETCHES, FetchLimiter
 from mooncake_conn.tiers.mover.lookup_queue import NUM_LOOKUP_THREADS
 from mooncake_conn.tiers.mover.write_back import RUN_BLOCKS
 from tests.tiers.hosts import NAMESPACE, PATIENCE_SECONDS, BarePool, chain, fetch_request, wait_until
@@ -32,7 +32,7 @@ class Mover:
         self.tier = MemoryTier(timeout=120)
         self.counters = Counters()
         self.client = connect(pool, self.tier, self.counters)
-        self.turns = Turns()
+        self.limiter = FetchLimiter()
         self.gate = threading.Event()
         self._threads = threads
 
@@ -49,7 +49,7 @@ class Mover:
 
     def new_fetch(self, hashes, seconds=120, **request):
         deadline = time.monotonic() + seconds
-        return Fetch(self.pool.store, [self.client], self.turns, fetch_request(hashes, **request), deadline)
+        return Fetch(self.pool.store, [self.client], self.limiter, fetch_request(hashes, **request), deadline)
 
     def start(self, hashes, **request):
         return self._threads.submit(self.new_fetch(hashes, **request).run)
@@ -146,8 +146,8 @@ def test_requests_that_wait_for_one_hit_copy_it_once_and_hold_up_no_other(mover)
 def test_while_every_turn_is_taken_a_miss_ends_and_a_hit_counts_its_timeout(mover):
     mover.tier.fill(range(40))
     with contextlib.ExitStack() as held:
-        for _ in range(NUM_TURNS):
-            assert mover.turns.take(0, held)
+        for _ in range(MAX_LONG_FETCHES):
+            assert mover.limiter.take(0, held)
         finish([mover.start(chain("miss", 40))])
         assert not mover.counters
         finish([mover.start(HASHES, seconds=0.2)])

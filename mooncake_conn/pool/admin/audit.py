@@ -205,13 +205,13 @@ class _Auditor:
             self._slots.unindex_if_unnamed(name, hash_keys([block_hash]) ^ namespace_key(namespace))
 
     def _free(self, slot: int) -> bool:
-        claim = self._slots.lock(slot, ATTACH_TIMEOUT_SECONDS)
-        if claim is None:
+        locked = self._slots.lock(slot, ATTACH_TIMEOUT_SECONDS)
+        if locked is None:
             # A slot without a charge is deleted by the attempt to lock it.
             return not self._directory.exists(self._slots.name_of(slot))
-        with claim.file:
-            self._slots.unpublish(claim)
-            self._slots.release(claim, ATTACH_TIMEOUT_SECONDS)
+        with locked.file:
+            self._slots.unpublish(locked)
+            self._slots.release(locked, ATTACH_TIMEOUT_SECONDS)
         return True
 
     def _rebuild(self) -> None:

@@ -1,7 +1,7 @@
-"""A model's tally: the tokens that its engines asked for and got, in all and in their last requests.
+"""Counts the tokens that a model's engines asked for and got, in all and over their last requests.
 
-It lives in a record's slot, after the trailer. So it is charged, and goes with the model's last block and engine. Like
-the table's statistics it is written without a lock, and can lose an update in a race.
+The counters live in a record's slot, after the trailer. So they count against the capacity, and go with the model's
+last block and engine. They are written without a lock, and a race can lose an update.
 """
 
 import os
@@ -41,13 +41,13 @@ class Counts:
 
 
 @dataclass
-class Benefit:
+class HitCounts:
     total: Counts
     recent: Counts
 
 
-class Tally:
-    """An engine's hold on its model's tally. The shared lock keeps the slot from being reused."""
+class HitCounters:
+    """An engine's hold on its model's counters. The shared lock keeps the slot from being reused."""
 
     def __init__(self, file: File) -> None:
         self._file = file
@@ -56,8 +56,8 @@ class Tally:
         self._requests = counts["requests"]
 
     @classmethod
-    def open(cls, slots: Slots, model: bytes) -> "Tally | None":
-        """Return the model's tally, which is created if there is room."""
+    def open(cls, slots: Slots, model: bytes) -> "HitCounters | None":
+        """Return the model's counters, which are created if there is room."""
         namespace = model + _NAMESPACE_ENDING
         file = _hold(slots, namespace)
         if file is None:
@@ -91,8 +91,8 @@ class Tally:
         self._file.close()
 
 
-def read_benefits(slots: Slots) -> dict[bytes, Benefit]:
-    """Return what each model's tally says. Engines that start together may have made one each, so they are summed."""
+def read_hit_counts(slots: Slots) -> dict[bytes, HitCounts]:
+    """Return each model's counts. Engines that start together may have made counters each, so those are summed."""
     found = defaultdict(list)
     for slot in record_slots(slots):
         namespace, _ = slots.table.rows.label_of(slot)
@@ -101,13 +101,13 @@ def read_benefits(slots: Slots) -> dict[bytes, Benefit]:
             with file:
                 stored = os.pread(file.fd, _NUM_BYTES, _OFFSET).ljust(_NUM_BYTES, b"\0")
             found[namespace[:MODEL_DIGEST_BYTES]].append(np.frombuffer(stored, "<i8").reshape(1 + NUM_BATCHES, -1))
-    benefits = {}
-    for model, tallies in found.items():
-        counts = np.sum(tallies, axis=0)
+    totals = {}
+    for model, copies in found.items():
+        counts = np.sum(copies, axis=0)
         total = counts[0].clip(0).tolist()
         recent = counts[1:].sum(axis=0).clip(0).tolist()
-        benefits[model] = Benefit(Counts(*total), Counts(*recent))
-    return benefits
+        totals[model] = HitCounts(Counts(*total), Counts(*recent))
+    return totals
 
 
 def _hold(slots: Slots, namespace: bytes) -> File | None:
@@ -116,7 +116,7 @@ def _hold(slots: Slots, namespace: bytes) -> File | None:
 
 
 def _hold_slot(slots: Slots, slot: int, namespace: bytes) -> File | None:
-    """Open a slot with a shared lock, if it still holds this tally. Adding to any other would damage a block."""
+    """Open a slot with a shared lock, if it still holds these counters. Adding to any other would damage a block."""
     try:
         file = slots.directory.open(slots.name_of(slot))
     except FileNotFoundError:

@@ -59,18 +59,18 @@ def free_slot(slots: Slots, slot: int, model: bytes | None = None) -> int | None
 
     Return its bytes, or None if it is in use.
     """
-    claim = slots.lock(slot)
-    if claim is None:
+    locked = slots.lock(slot)
+    if locked is None:
         return None
-    with claim.file:
+    with locked.file:
         rows = slots.table.rows
         if rows.key.item(slot):
             namespace, _ = rows.label_of(slot)
             if rows.is_record.item(slot) or not namespace.startswith(model or b""):
                 return 0
-        slots.unpublish(claim)
-        slots.release(claim, ATTACH_TIMEOUT_SECONDS)
-        return claim.file.status.st_blocks * 512
+        slots.unpublish(locked)
+        slots.release(locked, ATTACH_TIMEOUT_SECONDS)
+        return locked.file.status.st_blocks * 512
 
 
 def remove(directory: Directory) -> int:

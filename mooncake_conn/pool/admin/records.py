@@ -37,7 +37,7 @@ class Record:
 
     @property
     def fixes(self) -> Fixes:
-        """How to change each fact, in the options of the engine's own host."""
+        """How to change each fact, in the engine's own options."""
         fixes = self.engine.get("fixes")
         return fixes if isinstance(fixes, dict) else {}
 
@@ -64,12 +64,12 @@ def store_record(slots: Slots, namespace: bytes, content: bytes) -> File | None:
     table = slots.table
     with contextlib.ExitStack() as files:
         size = segment.slot_bytes(len(content))
-        for slot, file, _ in slots.claim([size], table.header[Field.CLOCK] + 1, files, table.capacity):
+        for slot, file, _ in slots.acquire([size], table.header[Field.CLOCK] + 1, files, table.capacity):
             table.rows.label(slot, namespace, b"", is_record=True)
             memory = map_slot(file)
             key = segment.key_of(namespace, b"")
             segment.begin(memory, key, len(content)).data[:] = content
-            memory[segment.content_bytes(len(content)) :] = 0  # A tally counts here.
+            memory[segment.content_bytes(len(content)) :] = 0  # Hit counters start from zero here.
             segment.seal(memory, key)
             table.rows.publish(slot, int(namespace_key(namespace)))
             table.header[Field.RECORD_CHANGES] += 1
@@ -123,14 +123,14 @@ def drop_unneeded_records(slots: Slots) -> None:
         if is_needed and namespace not in kept:
             kept.add(namespace)
             continue
-        claim = slots.lock(slot)
-        if claim is None:
+        locked = slots.lock(slot)
+        if locked is None:
             continue
-        with claim.file, contextlib.suppress(BusyError):
+        with locked.file, contextlib.suppress(BusyError):
             current_namespace, _ = rows.label_of(slot)
             if rows.is_record.item(slot) and current_namespace == namespace:
-                slots.unpublish(claim)
-                slots.release(claim, timeout=0)  # If that fails, the slot is the next victim.
+                slots.unpublish(locked)
+                slots.release(locked, timeout=0)  # If that fails, the slot is the next victim.
 
 
 def record_slots(slots: Slots) -> list[int]:

@@ -37,12 +37,12 @@ def _is_sharing(record: Record | None) -> bool:
 
 
 def _drop_record(slots: Slots, slot: int, model: bytes) -> None:
-    claim = slots.lock(slot)
-    if claim is None:
+    locked = slots.lock(slot)
+    if locked is None:
         return
-    with claim.file, contextlib.suppress(BusyError):
+    with locked.file, contextlib.suppress(BusyError):
         rows = slots.table.rows
         namespace, _ = rows.label_of(slot)
         if rows.is_record.item(slot) and namespace.startswith(model):
-            slots.unpublish(claim)
-            slots.release(claim, timeout=0)  # If that fails, the slot is the next victim.
+            slots.unpublish(locked)
+            slots.release(locked, timeout=0)  # If that fails, the slot is the next victim.

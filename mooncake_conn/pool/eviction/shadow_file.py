@@ -39,7 +39,7 @@ def shadows_bytes(capacity: int) -> int:
 class Demand(NamedTuple):
     """What a request asked the pool for."""
 
-    start: int  # The host had the blocks before this position.
+    start: int  # The engine had the blocks before this position.
     num_tokens: int  # All that it lacked, a last partial block included.
     block_tokens: int  # Of one position.
 
@@ -118,7 +118,7 @@ class Shadows:
                 self._is_caller_waiting = False
         self._start_job()
 
-    def settle(self) -> None:
+    def wait_for_update(self) -> None:
         """Wait for the thread, which then writes no more to the pool."""
         job = self._job
         if job and self._job_pid == os.getpid():

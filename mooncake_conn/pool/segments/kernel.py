@@ -1,6 +1,6 @@
 """The native kernel, if its build is current. Each function that calls it has a Python twin, which runs otherwise.
 
-The kernel does the plain case of an operation for a whole batch. Whatever it refuses, Python judges.
+The C code works through a whole batch and stops at the first bad block. Python then handles that one.
 """
 
 import zlib

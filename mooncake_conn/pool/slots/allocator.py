@@ -1,7 +1,7 @@
-"""The life of a slot: charged, claimed, published under a block's name, and recycled or released.
+"""The life of a slot: charged, locked, published under a block's name, and recycled or released.
 
 A slot's row and its bytes change only under the exclusive lock of its file. Every step leaves a
-state that the next claimer can pick up, since the process may die after any of them.
+state that the next process can pick up, since the process may die after any of them.
 """
 
 import contextlib
@@ -41,7 +41,7 @@ LOCK_RETRY_SECONDS = 1.0
 MAX_RECORD_RESERVE_BYTES = 256 << 10
 
 
-class Claim(NamedTuple):
+class LockedSlot(NamedTuple):
     """An unpublished slot and its file, locked exclusively."""
 
     slot: int
@@ -86,27 +86,27 @@ class Slots:
         """Return whether slots of this total size would fit beside the table in an empty pool."""
         return self.table.bookkeeping_bytes + num_bytes <= self.block_budget()
 
-    def claim(
+    def acquire(
         self, sizes: Sequence[int], tick: int, files: contextlib.ExitStack, budget: int, num_later: int = 0
-    ) -> list[Claim]:
+    ) -> list[LockedSlot]:
         """Get slots for as many of the leading sizes as possible, by growth or else by eviction."""
-        claims: list[Claim] = []
+        locked_slots: list[LockedSlot] = []
         victims = self._victims.candidates(tick, len(sizes) + num_later)
         others: deque[Candidate] = deque()  # The victims that `_recycle` has left, to be evicted one by one.
-        while len(claims) < len(sizes):
-            claims += self._grow(sizes[len(claims) :], files, budget)
-            while len(claims) < len(sizes):
-                size = sizes[len(claims)]
+        while len(locked_slots) < len(sizes):
+            locked_slots += self._grow(sizes[len(locked_slots) :], files, budget)
+            while len(locked_slots) < len(sizes):
+                size = sizes[len(locked_slots)]
                 if self.table.bookkeeping_bytes + size > budget:
-                    return claims
+                    return locked_slots
                 if not others and self.table.used_bytes <= self.table.capacity:
-                    recycled = self._recycle(sizes[len(claims) :], victims, others, tick, files)
-                    claims += recycled
+                    recycled = self._recycle(sizes[len(locked_slots) :], victims, others, tick, files)
+                    locked_slots += recycled
                     if recycled or others:
                         continue
                 candidate = others.popleft() if others else next(victims, None)
                 if candidate is None:
-                    return claims
+                    return locked_slots
                 victim = self._evict(*candidate, tick)
                 if victim is None:
                     continue
@@ -114,16 +114,16 @@ class Slots:
                 has_other_size = self.table.rows.size.item(victim.slot) != size
                 if has_other_size or self.table.used_bytes > self.table.capacity:
                     if not self._release_if_possible(victim):
-                        return claims
+                        return locked_slots
                     break  # Perhaps that made room to grow.
                 # On a full host this fails for a slot that never got its pages, but the next victim may have them.
                 if self._allocate(victim, size):
-                    claims.append(victim)
+                    locked_slots.append(victim)
                 else:
                     victim.file.close()
-        return claims
+        return locked_slots
 
-    def lock(self, slot: int, timeout: float = 0) -> Claim | None:
+    def lock(self, slot: int, timeout: float = 0) -> LockedSlot | None:
         """Lock a charged slot, unless it is in use. Its file is created if it is missing."""
         try:
             file = self.directory.open(self.name_of(slot), create=True)
@@ -135,9 +135,9 @@ class Slots:
         try:
             if file.try_lock(exclusive=True, timeout=timeout) and file.status.st_nlink:
                 if self.table.rows.size.item(slot):
-                    return Claim(slot, file)
+                    return LockedSlot(slot, file)
                 # The slot is not charged, so its file must not exist.
-                self.unpublish(Claim(slot, file))
+                self.unpublish(LockedSlot(slot, file))
                 os.ftruncate(file.fd, 0)
                 self.directory.unlink(self.name_of(slot))
         except BaseException:
@@ -146,29 +146,31 @@ class Slots:
         file.close()
         return None
 
-    def unpublish(self, claim: Claim) -> None:
-        """Clear a claimed slot's row, and then delete the name of its block."""
+    def unpublish(self, locked: LockedSlot) -> None:
+        """Clear a locked slot's row, and then delete the name of its block."""
         rows = self.table.rows
-        rows.unindex(claim.slot)
-        if rows.is_record.item(claim.slot):
+        rows.unindex(locked.slot)
+        if rows.is_record.item(locked.slot):
             self.table.header[Field.RECORD_CHANGES] += 1
-        elif rows.hash_bytes.item(claim.slot):
-            syscalls.unlink_names(self.directory, [block_name(*rows.label_of(claim.slot))], [claim.file])
+        elif rows.hash_bytes.item(locked.slot):
+            syscalls.unlink_names(self.directory, [block_name(*rows.label_of(locked.slot))], [locked.file])
 
-    def release(self, claim: Claim, timeout: float = LOCK_TIMEOUT_SECONDS) -> None:
+    def release(self, locked: LockedSlot, timeout: float = LOCK_TIMEOUT_SECONDS) -> None:
         """Give an unpublished slot's memory back to the host."""
         # Unlinking alone would free nothing while any process has the file mapped.
-        os.ftruncate(claim.file.fd, 0)
-        drop_kept_mapping(claim.file)
+        os.ftruncate(locked.file.fd, 0)
+        drop_kept_mapping(locked.file)
         with self.table.locked(timeout):
-            self.table.uncharge(claim.slot)
-        self.directory.unlink(self.name_of(claim.slot))
-        claim.file.close()
+            self.table.uncharge(locked.slot)
+        self.directory.unlink(self.name_of(locked.slot))
+        locked.file.close()
 
-    def publish_leading(self, claims: list[Claim], names: list[str], keys: Keys, stamps: list[int], tick: int) -> int:
+    def publish_leading(
+        self, locked_slots: list[LockedSlot], names: list[str], keys: Keys, stamps: list[int], tick: int
+    ) -> int:
         """Publish written slots up to the first whose name cannot simply be linked, and return their number."""
-        count = syscalls.link_names(self.directory, [self.name_of(claim.slot) for claim in claims], names)
-        slots = [claim.slot for claim in claims[:count]]
+        count = syscalls.link_names(self.directory, [self.name_of(locked.slot) for locked in locked_slots], names)
+        slots = [locked.slot for locked in locked_slots[:count]]
         rows = self.table.rows
         chosen = np.array(slots, np.intp)
         rows.stamp[chosen] = stamps[:count]
@@ -176,21 +178,21 @@ class Slots:
         rows.publish_all(slots, keys[:count])
         return count
 
-    def publish(self, claim: Claim, name: str, key: Keys, stamp: int, tick: int) -> bool:
+    def publish(self, locked: LockedSlot, name: str, key: Keys, stamp: int, tick: int) -> bool:
         """Link a written slot under its block's name.
 
         If another process was first, return False, and the slot stays free.
         """
-        is_first = self._link(claim, name, key)
+        is_first = self._link(locked, name, key)
         rows = self.table.rows
         if is_first:
-            rows.stamp[claim.slot] = stamp
-            rows.tick[claim.slot] = tick
-            rows.publish(claim.slot, key.item())
+            rows.stamp[locked.slot] = stamp
+            rows.tick[locked.slot] = tick
+            rows.publish(locked.slot, key.item())
         else:
             # Reuse this slot first; otherwise each lost race evicts one more block.
-            rows.unindex(claim.slot)
-            self._victims.put_first(claim.slot)
+            rows.unindex(locked.slot)
+            self._victims.put_first(locked.slot)
         return is_first
 
     def unindex(self, key: Keys) -> bool:
@@ -241,16 +243,16 @@ class Slots:
                 if is_orphan or is_uncharged or SLOT_NAME.fullmatch(name) or DRAFT_NAME.fullmatch(name):
                     self.directory.unlink(name)
 
-    def _link(self, claim: Claim, name: str, key: Keys) -> bool:
+    def _link(self, locked: LockedSlot, name: str, key: Keys) -> bool:
         """Give a slot its block's name, and return False if another process was first."""
         try:
-            self.directory.link(self.name_of(claim.slot), name)
+            self.directory.link(self.name_of(locked.slot), name)
         except FileExistsError:
             if self._is_taken(name, key):
                 return False
             self.directory.unlink(name)
             try:
-                self.directory.link(self.name_of(claim.slot), name)
+                self.directory.link(self.name_of(locked.slot), name)
             except FileExistsError:
                 return False
         return True
@@ -270,7 +272,7 @@ class Slots:
         others: deque[Candidate],
         tick: int,
         files: contextlib.ExitStack,
-    ) -> list[Claim]:
+    ) -> list[LockedSlot]:
         """Evict a victim for each of the leading equal sizes, all at once.
 
         This is `_evict` for the plain case: an idle block's slot of that size. Other victims go to `others`.
@@ -292,33 +294,33 @@ class Slots:
                 break
         if not chosen:
             return []
-        locked = syscalls.lock_slots(self.directory, [self.name_of(slot) for slot, _ in chosen], size, files)
+        opened = syscalls.lock_slots(self.directory, [self.name_of(slot) for slot, _ in chosen], size, files)
 
         # Only now that they are locked do the rows hold still.
         slots, stamps = np.array(chosen, np.int64).T
         is_plain = (rows.stamp[slots] == stamps) & (rows.tick[slots] < tick) & (rows.size[slots] == size)
         is_plain &= (rows.is_record[slots] == 0) & (rows.hash_bytes[slots] != 0)
-        claims = []
+        locked_slots = []
         refused = []
-        for candidate, file, is_usable in zip(chosen, locked, is_plain.tolist(), strict=True):
+        for candidate, file, is_usable in zip(chosen, opened, is_plain.tolist(), strict=True):
             if file is not None and is_usable:
-                claims.append(Claim(candidate[0], file))
+                locked_slots.append(LockedSlot(candidate[0], file))
                 continue
             refused.append(candidate)
             if file is not None:
                 file.close()
         others.extendleft(reversed(refused))
 
-        slots = np.array([claim.slot for claim in claims], np.int64)
+        slots = np.array([locked.slot for locked in locked_slots], np.int64)
         self.table.header[Field.EVICTIONS] += int(np.count_nonzero(rows.key[slots]))
         rows.unindex(slots)
-        names = [block_name(*rows.label_of(claim.slot)) for claim in claims]
-        syscalls.unlink_names(self.directory, names, [claim.file for claim in claims])
+        names = [block_name(*rows.label_of(locked.slot)) for locked in locked_slots]
+        syscalls.unlink_names(self.directory, names, [locked.file for locked in locked_slots])
         rows.tick[slots] = tick  # This keeps the batch from evicting them again.
-        return claims
+        return locked_slots
 
-    def _evict(self, slot: int, stamp: int, tick: int) -> Claim | None:
-        """Claim a slot and unpublish its block, unless it was used after it was chosen."""
+    def _evict(self, slot: int, stamp: int, tick: int) -> LockedSlot | None:
+        """Lock a slot and unpublish its block, unless it was used after it was chosen."""
 
         def is_unchanged() -> bool:
             rows = self.table.rows
@@ -327,58 +329,58 @@ class Slots:
 
         if not is_unchanged():
             return None
-        claim = self.lock(slot)
-        if claim is None:
+        locked = self.lock(slot)
+        if locked is None:
             return None
         try:
             rows = self.table.rows
             is_published = rows.key.item(slot) != 0
             if is_unchanged() and not (is_published and rows.is_record.item(slot)):
                 self.table.header[Field.EVICTIONS] += is_published
-                if is_published and not claim.file.status.st_size:
+                if is_published and not locked.file.status.st_size:
                     # Its file was deleted by hand, and a kept mapping would hold on to the memory.
                     drop_kept_mappings()
-                self.unpublish(claim)
+                self.unpublish(locked)
                 rows.tick[slot] = tick  # This keeps the batch from evicting the slot again.
-                return claim
+                return locked
         except BaseException:
-            claim.file.close()
+            locked.file.close()
             raise
-        claim.file.close()
+        locked.file.close()
         return None
 
-    def _grow(self, sizes: Sequence[int], files: contextlib.ExitStack, budget: int) -> list[Claim]:
-        """Claim new slots for as many of the leading sizes as the budget and the host allow."""
+    def _grow(self, sizes: Sequence[int], files: contextlib.ExitStack, budget: int) -> list[LockedSlot]:
+        """Lock new slots for as many of the leading sizes as the budget and the host allow."""
         if self.table.used_bytes + sizes[0] > budget and not self.table.header[Field.DIRTY]:
             return []
         slots = self._charge(sizes, budget)
         created = syscalls.lock_slots(self.directory, [self.name_of(slot) for slot in slots], 0, files)
-        found = [self._claim_new(*each, files) for each in zip(slots, sizes, created, strict=False)]
-        claims = [claim for claim in itertools.takewhile(bool, found) if claim]
+        found = [self._lock_new(*each, files) for each in zip(slots, sizes, created, strict=False)]
+        locked_slots = [locked for locked in itertools.takewhile(bool, found) if locked]
         # Getting pages takes longer than filling them, so it is worth several threads.
-        count = syscalls.allocate([claim.file for claim in claims], list(sizes[: len(claims)]))
-        while count < len(claims) and self._allocate(claims[count], sizes[count]):
+        count = syscalls.allocate([locked.file for locked in locked_slots], list(sizes[: len(locked_slots)]))
+        while count < len(locked_slots) and self._allocate(locked_slots[count], sizes[count]):
             count += 1
-        syscalls.close_files(claim.file for claim in found[count:] if claim)
-        return claims[:count]
+        syscalls.close_files(locked.file for locked in found[count:] if locked)
+        return locked_slots[:count]
 
-    def _claim_new(self, slot: int, size: int, created: File | None, files: contextlib.ExitStack) -> Claim | None:
-        """Claim a slot that was just charged. Another process can evict it until we have locked it."""
+    def _lock_new(self, slot: int, size: int, created: File | None, files: contextlib.ExitStack) -> LockedSlot | None:
+        """Lock a slot that was just charged. Another process can evict it until we have locked it."""
         rows = self.table.rows
         if created is not None:
             if rows.size.item(slot) == size and not rows.key.item(slot):
-                return Claim(slot, created, is_new=True)
+                return LockedSlot(slot, created, is_new=True)
             created.close()  # If the slot is no longer charged, `lock` deletes the file.
-        claim = self.lock(slot)
-        if claim is None:
+        locked = self.lock(slot)
+        if locked is None:
             return None
-        files.enter_context(claim.file)
+        files.enter_context(locked.file)
         if rows.size.item(slot) != size or rows.key.item(slot):
-            claim.file.close()
+            locked.file.close()
             return None
-        if claim.file.status.st_nlink > 1:
-            self.unpublish(claim)
-        return claim._replace(is_new=True)
+        if locked.file.status.st_nlink > 1:
+            self.unpublish(locked)
+        return locked._replace(is_new=True)
 
     def _charge(self, sizes: Sequence[int], budget: int) -> list[int]:
         """Charge a free row for each of the leading sizes that fit, and return those slots."""
@@ -409,25 +411,25 @@ class Slots:
                     slots += self._charge(sizes[len(slots) :], budget)
         return slots
 
-    def _allocate(self, claim: Claim, size: int) -> bool:
+    def _allocate(self, locked: LockedSlot, size: int) -> bool:
         """Give a slot's file exactly its size, with every page present."""
-        if claim.file.status.st_size == size and claim.file.is_allocated(size):
+        if locked.file.status.st_size == size and locked.file.is_allocated(size):
             return True
         try:
-            if claim.file.status.st_size:
-                os.ftruncate(claim.file.fd, 0)
-            claim.file.allocate(size)
+            if locked.file.status.st_size:
+                os.ftruncate(locked.file.fd, 0)
+            locked.file.allocate(size)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.ENOMEM, errno.EDQUOT):
                 raise
             self._warn_of_no_room(f"{error.strerror}. {tightest_limit(self.directory.path).fix}")
-            self._release_if_possible(claim)
+            self._release_if_possible(locked)
             return False
         return True
 
-    def _release_if_possible(self, claim: Claim) -> bool:
+    def _release_if_possible(self, locked: LockedSlot) -> bool:
         with self._surviving_a_stuck_lock() as timeout:
-            self.release(claim, timeout)
+            self.release(locked, timeout)
             return True
         return False
 

@@ -19,7 +19,7 @@ from ..segments.buffers import Blocks, pieces_of, select
 from ..segments.directory import File, UntrustedFileError, block_name
 from ..segments.mapping import Bytes, map_slot
 from ..segments.threads import for_each
-from .allocator import Claim, Slots
+from .allocator import LockedSlot, Slots
 
 # What one lease keeps locked and open.
 MAX_LEASE_BLOCKS = 64
@@ -178,9 +178,9 @@ class ReadLease(_Lease):
         batch = self.batch
         names = [block_name(batch.namespace, block_hash) for block_hash in batch.hashes]
         size = segment.slot_bytes(max(batch.sizes, default=0))
-        locked = syscalls.lock_slots(self._slots.directory, names, size, self._held, shared=True)
+        files = syscalls.lock_slots(self._slots.directory, names, size, self._held, shared=True)
         try:
-            for block_hash, file in zip(batch.hashes, locked, strict=True):
+            for block_hash, file in zip(batch.hashes, files, strict=True):
                 self._files.append(file or self._held.enter_context(hold(self._slots, batch.namespace, block_hash)))
         except MissError as miss:
             self.outcome.reason = miss.reason
@@ -255,7 +255,7 @@ class WriteLease(_Lease):
         self._keys = hash_keys(batch.hashes) ^ namespace_key(batch.namespace)
         prefix = block_name(batch.namespace, b"")
         self._names = [prefix + block_hash.hex() for block_hash in batch.hashes]
-        self._claims: dict[int, Claim] = {}  # By the block's index in the batch.
+        self._locked_slots: dict[int, LockedSlot] = {}  # By the block's index in the batch.
         self._num_with_room = len(batch)
         self._unsealed: dict[int, Bytes] = {}  # The segments whose payloads the caller fills.
 
@@ -263,14 +263,14 @@ class WriteLease(_Lease):
         """Fill the slots from the batch's blocks."""
         batch = self.batch
         targets = [
-            copies.Target(claim.file, batch.hashes[index], batch.sizes[index], claim.is_new)
-            for index, claim in self._claims.items()
+            copies.Target(locked.file, batch.hashes[index], batch.sizes[index], locked.is_new)
+            for index, locked in self._locked_slots.items()
         ]
-        copies.write_blocks(batch.namespace, targets, select(blocks, list(self._claims)))
+        copies.write_blocks(batch.namespace, targets, select(blocks, list(self._locked_slots)))
 
     def payloads(self) -> dict[int, Bytes]:
         """Return the memory to fill, by each block's index in the batch."""
-        self._unsealed = {index: map_slot(claim.file) for index, claim in self._claims.items()}
+        self._unsealed = {index: map_slot(locked.file) for index, locked in self._locked_slots.items()}
         return {
             index: segment.begin(memory, self._key(index), self.batch.sizes[index])
             for index, memory in self._unsealed.items()
@@ -282,18 +282,20 @@ class WriteLease(_Lease):
             segment.seal(memory, self._key(index), checksums[index] if checksums else None)
         tick, stamps = self._priorities
         outcome = self.outcome
-        indices = list(self._claims)
-        claims = list(self._claims.values())
+        indices = list(self._locked_slots)
+        locked_slots = list(self._locked_slots.values())
         names = [self._names[index] for index in indices]
-        count = self._slots.publish_leading(claims, names, self._keys[indices], [stamps[i] for i in indices], tick)
-        syscalls.close_files(claim.file for claim in claims[:count])
+        count = self._slots.publish_leading(
+            locked_slots, names, self._keys[indices], [stamps[i] for i in indices], tick
+        )
+        syscalls.close_files(locked.file for locked in locked_slots[:count])
         outcome.num_stored += count
         outcome.num_bytes += sum(self.batch.sizes[index] for index in indices[:count])
-        for index, claim in zip(indices[count:], claims[count:], strict=True):
+        for index, locked in zip(indices[count:], locked_slots[count:], strict=True):
             outcome.num_blocks = index
             key = self._keys[index : index + 1]
-            outcome.num_stored += self._slots.publish(claim, self._names[index], key, stamps[index], tick)
-            claim.file.close()
+            outcome.num_stored += self._slots.publish(locked, self._names[index], key, stamps[index], tick)
+            locked.file.close()
             outcome.num_bytes += self.batch.sizes[index]
         outcome.num_blocks = self._num_with_room
         if self._num_with_room < len(self.batch):
@@ -304,13 +306,13 @@ class WriteLease(_Lease):
         missing = self._missing_blocks()
         slot_sizes = {size: segment.slot_bytes(size) for size in set(self.batch.sizes)}
         sizes = [slot_sizes[self.batch.sizes[index]] for index in missing]
-        claims = slots.claim(sizes, self._priorities.tick, self._held, slots.block_budget(), self._num_later)
-        self._claims = dict(zip(missing, claims, strict=False))
+        locked_slots = slots.acquire(sizes, self._priorities.tick, self._held, slots.block_budget(), self._num_later)
+        self._locked_slots = dict(zip(missing, locked_slots, strict=False))
         rows = slots.table.rows
-        for index, claim in self._claims.items():
-            rows.label(claim.slot, self.batch.namespace, self.batch.hashes[index], is_record=False)
-        if len(claims) < len(missing):
-            self._num_with_room = missing[len(claims)]
+        for index, locked in self._locked_slots.items():
+            rows.label(locked.slot, self.batch.namespace, self.batch.hashes[index], is_record=False)
+        if len(locked_slots) < len(missing):
+            self._num_with_room = missing[len(locked_slots)]
 
     def _missing_blocks(self) -> list[int]:
         is_missing = self._slots.table.rows.find(self._keys) < 0

@@ -21,7 +21,7 @@ from ...pool.store import Store
 from .. import blocks, locks
 from ..blocks import Name, Payload
 from .block_states import ABSENT, IN_POOL, IN_TIER, MAX_KEYS_PER_LOOKUP, UNKNOWN, BlockStates, Part
-from .fetch_limiter import Turns
+from .fetch_limiter import FetchLimiter
 from .ipc import FetchRequest
 from .tier_client import Copied, TierClient
 from .write_back import write_back
@@ -53,12 +53,12 @@ class Ending(enum.Enum):
 
 class Fetch:
     def __init__(
-        self, store: Store, clients: Sequence[TierClient], turns: Turns, request: FetchRequest, deadline: float
+        self, store: Store, clients: Sequence[TierClient], limiter: FetchLimiter, request: FetchRequest, deadline: float
     ) -> None:
         self.deadline = deadline
         self._is_cancelled = False
         self._store = store
-        self._turns = turns
+        self._limiter = limiter
         self._request = request
         self._all_clients = clients
         self._clients = [client for client in clients if client.is_wanted]  # Those that have not failed this fetch.
@@ -136,11 +136,11 @@ class Fetch:
         time_left = max(0.0, self.deadline - began_at)
         leader = None
         if found and found[0].name != self._followed:
-            leader = self._turns.lead(found[0].name, held)
+            leader = self._limiter.lead(found[0].name, held)
         if leader:
             self._followed = found[0].name
             leader.wait(time_left / 2)
-        elif self._turns.take(time_left, held):
+        elif self._limiter.take(time_left, held):
             self._has_turn = True
         else:
             while self._clients:

@@ -1,25 +1,25 @@
-"""Which of a mover's fetches may do long work. A miss needs no turn, so it never waits for another request's hit."""
+"""Limits how many fetches copy at once. The others wait for their turn, but a miss is answered without one."""
 
 import contextlib
 import threading
 
 from ..blocks import Name
 
-NUM_TURNS = 8  # This bounds the buffers of loads, and lets the first hits of a burst end in time.
+MAX_LONG_FETCHES = 8  # This bounds the buffers of loads, and lets the first hits of a burst end in time.
 
 
-class Turns:
+class FetchLimiter:
     """What a method takes stays taken until `held` is closed."""
 
     def __init__(self) -> None:
-        self._turns = threading.Semaphore(NUM_TURNS)
+        self._permits = threading.Semaphore(MAX_LONG_FETCHES)
         self._leaders: dict[Name, threading.Event] = {}
 
     def take(self, timeout: float, held: contextlib.ExitStack) -> bool:
         """Wait for a turn, and return whether one came in time."""
-        is_taken = self._turns.acquire(timeout=timeout)
+        is_taken = self._permits.acquire(timeout=timeout)
         if is_taken:
-            held.callback(self._turns.release)
+            held.callback(self._permits.release)
         return is_taken
 
     def lead(self, name: Name, held: contextlib.ExitStack) -> threading.Event | None:

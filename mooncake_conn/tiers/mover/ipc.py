@@ -89,7 +89,7 @@ def start_child(module: str, settings: Settings) -> tuple["subprocess.Popen[byte
     python_path = os.pathsep.join(map(os.path.abspath, sys.path))
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        # A default timeout that the host has set would make the sockets non-blocking.
+        # A default timeout that the engine has set would make the sockets non-blocking.
         ours.setblocking(True)
         theirs.setblocking(True)
         process = subprocess.Popen(

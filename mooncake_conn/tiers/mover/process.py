@@ -20,7 +20,7 @@ from ...settings import Address, Settings
 from ..base import Context, describe, make_tier
 from ..blocks import Name
 from .fetch import Fetch
-from .fetch_limiter import Turns
+from .fetch_limiter import FetchLimiter
 from .ipc import DRAIN_SECONDS, HEARTBEAT_SECONDS, Channel, FetchRequest, join_parent
 from .metrics import listener_label
 from .tier_client import TierClient
@@ -50,7 +50,7 @@ class MoverProcess:
         self._clients = [TierClient(tier, self._store, self._counters, self._report) for tier in tiers]
         self._fetch_threads = ThreadPoolExecutor(MAX_FETCH_THREADS)
         self._fetches: dict[int, Fetch] = {}
-        self._turns = Turns()
+        self._limiter = FetchLimiter()
         self._write_back_lock = threading.Lock()
         self._report_lock = threading.Lock()
         self._has_started = False
@@ -89,7 +89,7 @@ class MoverProcess:
                     client.write_queue.offer(Name(namespace, block_hash) for block_hash in hashes)
             case ["fetch", number, deadline, fields]:
                 request = FetchRequest.from_message(fields)
-                self._fetches[number] = Fetch(self._store, self._clients, self._turns, request, deadline)
+                self._fetches[number] = Fetch(self._store, self._clients, self._limiter, request, deadline)
                 self._fetch_threads.submit(self._run_fetch, number, request)
             case ["cancel", number]:
                 fetch = self._fetches.get(number)

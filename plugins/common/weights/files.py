@@ -36,7 +36,7 @@ def adapter_files(path: str) -> list[Path]:
     return find_files(local_copy(os.path.expanduser(path)), _ADAPTER_PATTERNS, ["adapter_config.json"])
 
 
-class _Stamp(NamedTuple):
+class _FileVersion(NamedTuple):
     """What changes when a file is written or replaced."""
 
     device: int
@@ -50,36 +50,36 @@ class AdapterDigests:
 
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(MAX_DIGESTS_AT_ONCE, "mooncake-conn-adapter")
-        self._digests: OrderedDict[tuple[_Stamp, ...], Future[str]] = OrderedDict()
+        self._digests: OrderedDict[tuple[_FileVersion, ...], Future[str]] = OrderedDict()
 
     def digest(self, path: str) -> Future[str]:
         """Both this call and its result may raise UnknownWeightsError."""
-        files, stamps = _find_and_stamp(path)
-        digest = self._digests.pop(stamps, None)
+        files, versions = _find_versions(path)
+        digest = self._digests.pop(versions, None)
         if digest is None or (digest.done() and digest.exception()):
-            digest = self._threads.submit(_digest_settled, path, files, stamps)
-        self._digests[stamps] = digest
+            digest = self._threads.submit(_compute_digest, path, files, versions)
+        self._digests[versions] = digest
         if len(self._digests) > MAX_KNOWN_ADAPTERS:
             self._digests.popitem(last=False)
         return digest
 
 
-def _find_and_stamp(path: str) -> tuple[list[Path], tuple[_Stamp, ...]]:
+def _find_versions(path: str) -> tuple[list[Path], tuple[_FileVersion, ...]]:
     try:
         files = adapter_files(path)
         statuses = [os.stat(file) for file in files]
     except OSError as error:
         raise UnknownWeightsError(str(error)) from None
-    return files, tuple(_Stamp(each.st_dev, each.st_ino, each.st_size, each.st_ctime_ns) for each in statuses)
+    return files, tuple(_FileVersion(each.st_dev, each.st_ino, each.st_size, each.st_ctime_ns) for each in statuses)
 
 
-def _digest_settled(path: str, files: list[Path], stamps: tuple[_Stamp, ...]) -> str:
-    """Wait for the file system's clock to tick, and then digest. From then on no write can leave the same stamps."""
-    changed_ns = max(stamp.ctime_ns for stamp in stamps)
+def _compute_digest(path: str, files: list[Path], versions: tuple[_FileVersion, ...]) -> str:
+    """Wait for the file system's clock to tick, and then digest. From then on no write can leave the same versions."""
+    changed_ns = max(version.ctime_ns for version in versions)
     if time.time_ns() - changed_ns < COARSE_TICK_NS:
         has_whole_seconds = changed_ns % 10**9 == 0
         time.sleep((COARSE_TICK_NS if has_whole_seconds else FINE_TICK_NS) / 10**9)
     digest = digest_files(files)
-    if _find_and_stamp(path) != (files, stamps):
+    if _find_versions(path) != (files, versions):
         raise UnknownWeightsError(f"{path} changed while it was being read")
     return digest

@@ -112,7 +112,7 @@ class Handshake:
                 self._client.settings.command("status"),
             )
 
-    def lose_weights(self, reason: str) -> None:
+    def invalidate_weights(self, reason: str) -> None:
         """Stop sharing until the weights have a name again."""
         self._weights_problem = reason
         self._register()

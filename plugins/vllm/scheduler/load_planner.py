@@ -8,14 +8,20 @@ from mooncake_conn.client import Demand, Outcome, Stats, Transfer
 from .. import compat
 from .handoffs import Handoffs
 from .job_tracker import InflightLoad, JobTracker
-from .prefill_locks import PrefillClaims
+from .prefill_locks import PrefillLocks
 from .request_state import RequestState
 from .sibling_loads import SiblingLoads
 
 
 class LoadPlanner:
     def __init__(
-        self, config: Any, cache_config: Any, jobs: JobTracker, claims: PrefillClaims, handoffs: Handoffs, stats: Stats
+        self,
+        config: Any,
+        cache_config: Any,
+        jobs: JobTracker,
+        prefill_locks: PrefillLocks,
+        handoffs: Handoffs,
+        stats: Stats,
     ) -> None:
         self._is_consumer: bool = config.kv_transfer_config.is_kv_consumer
         self._is_producer: bool = config.kv_transfer_config.is_kv_producer
@@ -23,7 +29,7 @@ class LoadPlanner:
         self._cache_config = cache_config
         self._min_computed_tokens = compat.min_computed_tokens(cache_config)
         self._jobs = jobs
-        self._claims = claims
+        self._prefill_locks = prefill_locks
         self._handoffs = handoffs
         self._stats = stats
         self._siblings = SiblingLoads(is_enabled=config.cache_config.enable_prefix_caching)
@@ -32,7 +38,7 @@ class LoadPlanner:
         """Return how many tokens the pool has beyond vLLM's own hit, or None to be asked again."""
         if state.has_loaded or not self._is_consumer or compat.refuses_hits(state.request):
             return 0
-        if self._claims.is_waiting(state) or (state.prefetch and state.prefetch.is_pending()):
+        if self._prefill_locks.is_waiting(state) or (state.prefetch and state.prefetch.is_pending()):
             return None
         state.prefetch = None
         prefix = state.update_prefix()
@@ -47,7 +53,7 @@ class LoadPlanner:
             state.prefetch = state.cache.prefetch(prefix, end, limit, may_write=may_write)
         if state.prefetch:
             return None
-        hit_end = self._claims.contend(state, start, end, limit)
+        hit_end = self._prefill_locks.contend(state, start, end, limit)
         return None if hit_end is None else (hit_end - start) * state.hash_block_size
 
     def on_allocated(self, state: RequestState, blocks: Any, num_tokens: int) -> None:
@@ -61,8 +67,8 @@ class LoadPlanner:
         if state.cache.is_closed:
             return
         if state.is_admitted:
-            if state.has_failed_load:  # That released its claims, and it now computes.
-                self._claims.on_admitted(state, state.request.num_computed_tokens // state.hash_block_size)
+            if state.has_failed_load:  # That released its lock, and it now computes.
+                self._prefill_locks.on_admitted(state, state.request.num_computed_tokens // state.hash_block_size)
             return
         state.is_admitted = True
         self._stats.count_asked(state.request.num_tokens - state.num_local_tokens)
@@ -71,7 +77,7 @@ class LoadPlanner:
         end = (state.num_local_tokens + num_tokens) // state.hash_block_size
         demand = Demand(start, state.request.num_tokens - state.num_local_tokens, state.hash_block_size)
         cache.touch(state.update_prefix(), end, state.prompt_end, demand)
-        self._claims.on_admitted(state, end)
+        self._prefill_locks.on_admitted(state, end)
         full_end = self._longest_usable_hit(state) // cache.alignment * cache.alignment
         num_missing_tokens = max(full_end - end, 0) * state.hash_block_size
         self._handoffs.on_admitted(state, num_missing_tokens, is_loading=bool(num_tokens))
@@ -84,7 +90,7 @@ class LoadPlanner:
         job = load.job
         num_tokens = load.num_tokens
         if outcome.reason:
-            self._claims.on_failed(load.state)
+            self._prefill_locks.on_failed(load.state)
             load.state.has_failed_load = True
             num_kept_blocks = outcome.num_blocks if job.may_keep_head else 0
             num_tokens = num_tokens * num_kept_blocks // max(job.num_blocks, 1)
@@ -96,7 +102,7 @@ class LoadPlanner:
 
     def on_finished(self, state: RequestState) -> None:
         self._siblings.forget(state)
-        self._claims.on_finished(state)
+        self._prefill_locks.on_finished(state)
         if state.prefetch:
             state.prefetch.cancel()
 

@@ -8,7 +8,7 @@ from vllm.v1.request import RequestStatus
 from mooncake_conn.settings import Settings
 
 from .. import patches
-from ..metadata import WorkerMetadata, settle_call
+from ..metadata import WorkerMetadata, drain_call
 from .block_holds import BlockHolds
 from .job_tracker import JobTracker
 from .request_state import RequestState
@@ -17,7 +17,7 @@ from .requeues import Requeues
 
 class Resets:
     def __init__(self, settings: Settings, jobs: JobTracker, holds: BlockHolds, requeues: Requeues) -> None:
-        self._settle_call = settle_call(settings)
+        self._drain_call = drain_call(settings)
         self._jobs = jobs
         self._holds = holds
         self._requeues = requeues
@@ -37,7 +37,7 @@ class Resets:
         parked.update(each for each in states if each.is_parked)
         # A cancelled save is reported at once, so a copy may outlast all jobs. A sleep is about to unmap its blocks.
         if self._jobs or (self._holds.are_needed and self._jobs.next_id):
-            outputs = self._core.model_executor.collective_rpc(self._settle_call, args=(self._jobs.next_id,))
+            outputs = self._core.model_executor.collective_rpc(self._drain_call, args=(self._jobs.next_id,))
             self._holds.release_all()
             for output in outputs:
                 on_worker_output(output)

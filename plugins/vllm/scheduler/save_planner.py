@@ -36,7 +36,7 @@ class SavePlanner:
         self._cache_manager: Any = None
         self._boundary_states = BoundaryStates()
         self._tails = TailOffers(cache_config)
-        self._doubt_until: float = 0  # The last step in which a hit in vLLM's own cache may be garbage.
+        self._local_hits_unsafe_until: float = 0  # The last step in which a hit in vLLM's own cache may be garbage.
 
     def bind(self, cache_manager: Any) -> None:
         self._cache_manager = cache_manager
@@ -82,11 +82,13 @@ class SavePlanner:
 
     def on_bad_blocks(self, step: int) -> None:
         """Some connector's load has failed."""
-        if step <= self._doubt_until:
-            self._doubt_until = math.inf  # Until a reset, vLLM's own cache may hold KV that was computed on them.
+        if step <= self._local_hits_unsafe_until:
+            self._local_hits_unsafe_until = (
+                math.inf
+            )  # Until a reset, vLLM's own cache may hold KV that was computed on them.
 
     def on_reset(self) -> None:
-        self._doubt_until = 0
+        self._local_hits_unsafe_until = 0
 
     def on_finished(self, state: RequestState) -> None:
         self._boundary_states.forget(state)
@@ -95,8 +97,10 @@ class SavePlanner:
     def _bar_saves_on_foreign_loads(self, output: Any, admitted: Sequence[RequestState], step: int) -> None:
         """Another connector's synchronous load enters vLLM's own cache before anyone knows whether it failed."""
         if output.has_sync_kv_loads:
-            self._doubt_until = max(self._doubt_until, step + self._config.max_concurrent_batches)
-        if step > self._doubt_until:
+            self._local_hits_unsafe_until = max(
+                self._local_hits_unsafe_until, step + self._config.max_concurrent_batches
+            )
+        if step > self._local_hits_unsafe_until:
             return
         for state in admitted:
             if output.has_sync_kv_loads or state.oldest_step < step:

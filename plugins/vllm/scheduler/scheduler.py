@@ -18,7 +18,7 @@ from .handshake import Handshake
 from .job_tracker import InflightLoad, InflightSave, JobTracker
 from .kv_events import KVEventPublisher
 from .load_planner import LoadPlanner
-from .prefill_locks import PrefillClaims
+from .prefill_locks import PrefillLocks
 from .request_state import RequestState
 from .requeues import Requeues
 from .resets import Resets
@@ -37,13 +37,13 @@ class ConnectorScheduler:
         self._admission = Admission(config, cache_config, stats)
         self._jobs = JobTracker(compat.num_ranks(config))
         self._events = KVEventPublisher(config)
-        self._claims = PrefillClaims(config, cache_config, settings)
+        self._prefill_locks = PrefillLocks(config, cache_config, settings)
         self._holds = BlockHolds(config)
         self._saves = SavePlanner(config, cache_config, self._jobs, self._holds, self._events, stats)
         self._requeues = Requeues()
         self._resets = Resets(settings, self._jobs, self._holds, self._requeues)
         self._handoffs = Handoffs(config, stats)
-        self._loads = LoadPlanner(config, cache_config, self._jobs, self._claims, self._handoffs, stats)
+        self._loads = LoadPlanner(config, cache_config, self._jobs, self._prefill_locks, self._handoffs, stats)
         self._states: dict[str, RequestState] = {}
         self._admitted: list[RequestState] = []  # In the step that is being built.
         self._metadata = ConnectorMetadata(step=1)  # Of that step.
@@ -65,7 +65,7 @@ class ConnectorScheduler:
 
     def make_room_for_other_connectors(self) -> None:
         self._handoffs.is_enabled = False
-        self._claims.is_only_connector = False
+        self._prefill_locks.is_only_connector = False
 
     def on_handshake(self, workers: Sequence[WorkerHandshake]) -> None:
         if self._core is None:
@@ -103,8 +103,8 @@ class ConnectorScheduler:
         cache = self._client.model_cache
         self._events.follow(cache)
         # With blocks of several hashes, vLLM does not tell us of a hit that ends inside the first.
-        rests_on_own_cache = num_local_tokens > 0 or (cache is not None and cache.alignment > 1)
-        if not self._weights.admits(request, rests_on_own_cache=rests_on_own_cache) or cache is None:
+        has_local_prefix_hit = num_local_tokens > 0 or (cache is not None and cache.alignment > 1)
+        if not self._weights.admits(request, has_local_prefix_hit=has_local_prefix_hit) or cache is None:
             self._forget(request)
             return 0
         state = self._states.get(request.request_id)
@@ -117,7 +117,7 @@ class ConnectorScheduler:
             return None
         state.start_over_if_preempted()
         state.num_local_tokens = num_local_tokens
-        state.oldest_step = self._reset_step if rests_on_own_cache else self._metadata.step
+        state.oldest_step = self._reset_step if has_local_prefix_hit else self._metadata.step
         return self._loads.look_up(state)
 
     def on_allocated(self, request: Any, blocks: Any, num_tokens: int) -> None:
@@ -159,8 +159,8 @@ class ConnectorScheduler:
             if state and state.adapter:
                 self._metadata.adapters.add(state.adapter)
         self._saves.plan(output, self._states, admitted, self._metadata.step)
-        self._claims.on_step_planned(output, self._states)
-        self._claims.nap(self._core, has_jobs=bool(self._jobs))
+        self._prefill_locks.on_step_planned(output, self._states)
+        self._prefill_locks.sleep_while_all_wait(self._core, has_jobs=bool(self._jobs))
 
     def take_metadata(self) -> ConnectorMetadata:
         metadata = self._metadata
@@ -190,11 +190,11 @@ class ConnectorScheduler:
             else:
                 self._saves.on_save_ended(inflight, outcome)
                 if outcome.reason and not inflight.gave_way and not inflight.is_spare:
-                    self._claims.on_failed(inflight.state)
-        self._claims.release_settled()
+                    self._prefill_locks.on_failed(inflight.state)
+        self._prefill_locks.release_finished()
 
     def on_step_ended(self) -> None:
-        self._claims.on_step_ended()
+        self._prefill_locks.on_step_ended()
 
     def on_bad_blocks(self) -> None:
         self._saves.on_bad_blocks(self._metadata.step)
@@ -233,7 +233,7 @@ class ConnectorScheduler:
         if is_done:
             self._reset_step = self._metadata.step
             self._saves.on_reset()
-            self._claims.release_settled()
+            self._prefill_locks.release_finished()
             self._events.on_reset()
         self._weights.on_reset(is_done=is_done)
         return is_done

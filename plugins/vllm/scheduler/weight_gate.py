@@ -115,7 +115,7 @@ class WeightGate:
             self._has_stale_kv |= self._has_kv
             self._has_stale_media |= self._has_media or self._imports_media
         if problem and problem != self._problem:
-            self._handshake.lose_weights(
+            self._handshake.invalidate_weights(
                 f"its weights may have changed, and cannot be identified: {printable(problem, limit=1000)}. "
                 "Restart it on the files of the weights that it should serve"
             )
@@ -124,14 +124,14 @@ class WeightGate:
         self._problem = problem
         self._last_digests = digests
 
-    def admits(self, request: Any, *, rests_on_own_cache: bool) -> bool:
+    def admits(self, request: Any, *, has_local_prefix_hit: bool) -> bool:
         """Return whether all of a request's KV will come from the present weights."""
         self._requests.add(request.request_id)
         if request.mm_features and self._has_stale_media:
             self._has_kv_of_stale_media = True
-        if rests_on_own_cache and self._has_stale_kv:
+        if has_local_prefix_hit and self._has_stale_kv:
             explanation = _STALE_KV
-        elif request.mm_features and (self._has_stale_media or (rests_on_own_cache and self._has_kv_of_stale_media)):
+        elif request.mm_features and (self._has_stale_media or (has_local_prefix_hit and self._has_kv_of_stale_media)):
             explanation = _STALE_MEDIA
         else:
             return True

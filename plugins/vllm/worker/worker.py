@@ -17,12 +17,12 @@ from ...common.jobs import Job, JobResult
 from ...common.layout import KVLayout, Layer, check_round_trip
 from .. import compat, patches, support_checks
 from ..log import explain
-from ..metadata import ConnectorMetadata, WeightsReport, WorkerHandshake, WorkerMetadata, report_call, settle_call
+from ..metadata import ConnectorMetadata, WeightsReport, WorkerHandshake, WorkerMetadata, drain_call, report_call
 from . import checkpoints, fingerprint
 from .live_weights import LiveWeights, can_change_without_a_call
 from .lora import LoadedAdapters
 
-SETTLE_SECONDS = 1.0  # How long a reset waits for saves before it cancels them.
+DRAIN_SECONDS = 1.0  # How long a reset waits for saves before it cancels them.
 
 
 class EndedLoads(NamedTuple):
@@ -47,7 +47,7 @@ class ConnectorWorker:
         self._loads: dict[int, Job] = {}
         self._saves: set[int] = set()
         self._first_wanted_job = 0  # A reset has ended the jobs before this one.
-        self._settled_requests: set[str] = set()  # It has ended their loads, and vLLM is yet to hear of that.
+        self._drained_requests: set[str] = set()  # It has ended their loads, and vLLM is yet to hear of that.
         self._output = WorkerMetadata()
 
     # Starting and stopping.
@@ -81,19 +81,19 @@ class ConnectorWorker:
         self._model = None
         self._client.close()
 
-    def settle(self, next_job_id: int) -> WorkerMetadata:
+    def drain_jobs(self, next_job_id: int) -> WorkerMetadata:
         """End all jobs, between two steps. Afterwards none of their blocks is written, or read to be published."""
         self._first_wanted_job = next_job_id  # A step in flight may still bring some.
         if self._copier:
             self._copier.cancel(self._loads)
-            self._copier.drain(SETTLE_SECONDS)
+            self._copier.drain(DRAIN_SECONDS)
             self._copier.cancel(self._saves)
             self._copier.drain()
             self._output.results += self._copier.take_results()
         for job_id, outcome in self._output.results:
             self._saves.discard(job_id)
             if job_id in self._loads:  # Its blocks are taken away, also if it has filled them.
-                self._settled_requests.add(self._loads.pop(job_id).request_id)
+                self._drained_requests.add(self._loads.pop(job_id).request_id)
                 outcome.num_blocks = 0
                 outcome.reason = MissReason.CANCELLED
         return self.take_output() or WorkerMetadata()
@@ -137,8 +137,8 @@ class ConnectorWorker:
     def take_ended_loads(self) -> EndedLoads:
         if self._copier:
             self._output.results += self._copier.take_results()
-        ended = EndedLoads(set(self._settled_requests), set(self._settled_requests), set())
-        self._settled_requests.clear()
+        ended = EndedLoads(set(self._drained_requests), set(self._drained_requests), set())
+        self._drained_requests.clear()
         for job_id, outcome in self._output.results:
             self._saves.discard(job_id)
             job = self._loads.pop(job_id, None)
@@ -204,9 +204,9 @@ class ConnectorWorker:
     def _meet_model(self) -> None:
         worker = patches.WORKER.require()
         settings = self._client.settings
-        if hasattr(worker, settle_call(settings)):
+        if hasattr(worker, drain_call(settings)):
             raise UnsupportedError("it has two connectors for one pool. Remove one")
-        setattr(worker, settle_call(settings), self.settle)
+        setattr(worker, drain_call(settings), self.drain_jobs)
         setattr(worker, report_call(settings), self.report_weights)
         self._model = worker.get_model()
         self._weights = LiveWeights(worker, self._config)

@@ -73,7 +73,7 @@ void drop_truncated_mappings(size_t num_checks);
 void lock_mappings(void);
 void unlock_mappings(void);
 
-// files.c: the plain case of each operation on a pool's files. Python judges whatever these refuse.
+// files.c: opens, locks and links a pool's files. Where one of these fails, Python finds the cause.
 
 struct directory {
     const char *root; // The path of a file, up to its name within the pool.
