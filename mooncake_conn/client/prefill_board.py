@@ -18,7 +18,8 @@ from typing import NamedTuple
 
 import xxhash
 
-from ..pool.segments.directory import TABLE_NAME, File
+from ..pool.segments.directory import TABLE_NAME
+from ..pool.segments.file import File
 from ..pool.store import Store
 
 HEARTBEAT_SECONDS = 0.2

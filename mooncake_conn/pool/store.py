@@ -20,7 +20,8 @@ from .admin.hit_counters import Counts, HitCounters
 from .admin.records import Record, write_record
 from .index.prefix_index import PrefixIndex, are_listed
 from .index.table import ATTACH_TIMEOUT_SECONDS, LOCK_TIMEOUT_SECONDS, DamagedTableError, Field, Keys, Table
-from .segments.directory import Directory, File
+from .segments.directory import Directory
+from .segments.file import File
 from .segments.limits import filesystem_of, resolve_capacity
 from .segments.mapping import drop_kept_mappings, drop_released_mappings
 from .segments.segment import slot_bytes

@@ -6,7 +6,7 @@ Each is one byte of the pool's table. Byte locks are independent of the table's 
 import fcntl
 import struct
 
-from ..pool.segments.directory import File
+from ..pool.segments.file import File
 
 LISTENER_BYTE = 0
 

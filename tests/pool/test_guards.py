@@ -3,7 +3,7 @@
 import pytest
 
 from mooncake_conn.pool.segments.buffers import Pieces
-from mooncake_conn.pool.segments.directory import File
+from mooncake_conn.pool.segments.file import File
 
 from .support import chain, get, put, room_for
 

@@ -14,7 +14,7 @@ import numpy as np
 from mooncake_conn import Pool, PoolError
 from mooncake_conn.pool.admin.records import Record, read_records
 from mooncake_conn.pool.segments import kernel, mapping
-from mooncake_conn.pool.segments.directory import File
+from mooncake_conn.pool.segments.file import File
 from tests.pool import support
 from tests.pool.support import FACTS, Child, chain, get, put
 

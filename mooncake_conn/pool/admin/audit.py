@@ -17,10 +17,10 @@ from ..segments.directory import (
     SHADOWS_NAME,
     SLOT_NAME,
     TABLE_NAME,
-    File,
     UntrustedFileError,
     block_name,
 )
+from ..segments.file import File
 from ..segments.mapping import map_file
 from ..slots.allocator import Slots
 from . import maintenance

@@ -14,7 +14,7 @@ import numpy as np
 from ...identity import MODEL_DIGEST_BYTES
 from ..index.table import namespace_key
 from ..segments import segment
-from ..segments.directory import File
+from ..segments.file import File
 from ..segments.mapping import map_file
 from ..slots.allocator import Slots
 from .records import record_slots, store_record

@@ -15,7 +15,7 @@ import numpy as np
 from ...identity import MAX_FACTS_BYTES, MODEL_DIGEST_BYTES, Fixes
 from ..index.table import BusyError, Field, namespace_key
 from ..segments import segment
-from ..segments.directory import File
+from ..segments.file import File
 from ..segments.mapping import map_slot
 from ..slots.allocator import Slots
 

@@ -17,7 +17,8 @@ import numpy as np
 import xxhash
 
 from ..index.table import LOCK_TIMEOUT_SECONDS, MAX_SHADOWS_BYTES, Field, Keys, Table
-from ..segments.directory import SHADOWS_NAME, Directory, File
+from ..segments.directory import SHADOWS_NAME, Directory
+from ..segments.file import File
 from .policy import Chain, Ranking
 from .shadow_caches import ALL_KEYS, ENTRY, STEP, TALLIES, USE, Batch, ShadowCaches
 

@@ -20,7 +20,8 @@ from numpy.typing import NDArray
 from ...errors import PoolError
 from ...settings import MAX_CAPACITY_BYTES, MIN_CAPACITY_BYTES
 from ..segments import kernel
-from ..segments.directory import TABLE_NAME, Directory, File
+from ..segments.directory import TABLE_NAME, Directory
+from ..segments.file import File
 from ..segments.mapping import Bytes, map_file
 from ..segments.segment import FORMAT_VERSION, MAX_BLOCK_BYTES, slot_bytes
 

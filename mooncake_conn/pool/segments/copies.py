@@ -11,7 +11,8 @@ import numpy as np
 
 from . import kernel, mapping, segment
 from .buffers import ArrayRows, Blocks, pieces_of
-from .directory import Directory, File, block_name
+from .directory import Directory, block_name
+from .file import File
 from .threads import for_each
 
 

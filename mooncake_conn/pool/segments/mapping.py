@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import kernel
-from .directory import File
+from .file import File
 
 Bytes = NDArray[np.uint8]
 

@@ -6,7 +6,7 @@ import struct
 import time
 
 from . import kernel
-from .directory import File
+from .file import File
 from .mapping import Bytes
 
 FORMAT_VERSION = 1

@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Iterable
 
 from . import kernel
-from .directory import Directory, File
+from .directory import Directory
+from .file import File
 from .threads import for_each
 
 

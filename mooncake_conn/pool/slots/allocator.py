@@ -29,11 +29,11 @@ from ..segments.directory import (
     SLOT_NAME,
     TABLE_NAME,
     Directory,
-    File,
     UntrustedFileError,
     block_name,
     slot_name,
 )
+from ..segments.file import File
 from ..segments.limits import tightest_limit
 from ..segments.mapping import drop_kept_mapping, drop_kept_mappings
 

@@ -16,7 +16,8 @@ from ..eviction.policy import Priorities
 from ..index.table import hash_keys, namespace_key
 from ..segments import copies, segment, syscalls
 from ..segments.buffers import Blocks, pieces_of, select
-from ..segments.directory import File, UntrustedFileError, block_name
+from ..segments.directory import UntrustedFileError, block_name
+from ..segments.file import File
 from ..segments.mapping import Bytes, map_slot
 from ..segments.threads import for_each
 from .allocator import LockedSlot, Slots

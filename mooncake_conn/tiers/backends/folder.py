@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...pool.segments.directory import BLOCK_NAME, File
+from ...pool.segments.directory import BLOCK_NAME
+from ...pool.segments.file import File
 from ...settings import Share, TierUrl, format_size, parse_size
 from ..base import Batching, Buffer, Context, Tier, TierError
 from ..blocks import PREFIX

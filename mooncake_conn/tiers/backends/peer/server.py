@@ -14,7 +14,8 @@ from ....counters import Counters
 from ....errors import FaultLog, logger, printable
 from ....identity import Fixes, differences, encode_facts
 from ....pool.admin.records import read_records
-from ....pool.segments.directory import TABLE_NAME, File
+from ....pool.segments.directory import TABLE_NAME
+from ....pool.segments.file import File
 from ....pool.store import Store
 from ....settings import Address
 from ... import blocks, locks
