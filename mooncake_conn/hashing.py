@@ -1,6 +1,7 @@
 """vLLM's block hashes: the algorithms, the seed rule, and whether another process can reproduce them."""
 
 import hashlib
+import itertools
 import operator
 import os
 import pickle
@@ -13,6 +14,7 @@ import xxhash
 
 from .errors import printable
 
+MAX_TOKENS = 1 << 24
 PUBLIC_SEED = "vllm-none-hash"
 CRYPTOGRAPHIC = frozenset({"sha256", "sha256_cbor"})
 
@@ -110,9 +112,12 @@ def _plain_integers(token_ids: Iterable[int]) -> tuple[int, ...]:
         if isinstance(token_ids, bytes | bytearray):
             raise TypeError("these are bytes")
         values = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
-        return tuple(map(operator.index, values))
+        tokens = tuple(map(operator.index, itertools.islice(values, MAX_TOKENS + 1)))
     except TypeError as error:
         raise TypeError(f"token_ids must be one flat sequence of integers from a tokenizer: {error}.") from None
+    if len(tokens) > MAX_TOKENS:
+        raise ValueError(f"A prompt has too many tokens: the limit is {MAX_TOKENS}.")
+    return tokens
 
 
 def _adapter_key(lora: object) -> tuple[str, str, str]:

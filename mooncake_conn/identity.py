@@ -1,7 +1,8 @@
 """Facts about a model: the namespace that they name, and how two sets of them differ."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
 import cbor2
@@ -9,6 +10,7 @@ import cbor2
 from .errors import printable
 
 MAX_FACTS_BYTES = 1 << 20
+MAX_FACTS_DEPTH = 192  # cbor2 decodes 400 levels, and a set takes two.
 MODEL_DIGEST_BYTES = 8
 
 # Facts that the engine writes and the command reads.
@@ -23,7 +25,32 @@ Fixes = Mapping[str, str]
 _GENERAL_FIX = "start the engines with the same options"
 
 
+def _check_shape(facts: object) -> None:
+    """Refuse what would overflow the encoder's stack, or take for ever. Facts may even contain themselves."""
+    level = [facts]
+    num_values = 0
+    for _ in range(MAX_FACTS_DEPTH):
+        inner: list[object] = []
+        for value in level:
+            if isinstance(value, str | bytes | bytearray | int | float):
+                continue
+            if isinstance(value, Mapping):
+                inner += [*value, *value.values()]
+            elif isinstance(value, Sequence | Set):
+                inner += itertools.islice(value, MAX_FACTS_BYTES + 1)
+            elif isinstance(value, cbor2.CBORTag):
+                inner.append(value.value)
+            if num_values + len(inner) > MAX_FACTS_BYTES:
+                raise ValueError(f"These facts take too many bytes: the limit is {MAX_FACTS_BYTES}. Use a digest.")
+        if not inner:
+            return
+        num_values += len(inner)
+        level = inner
+    raise ValueError(f"These facts are nested over {MAX_FACTS_DEPTH} deep, or contain themselves. Use a digest.")
+
+
 def encode_facts(facts: object) -> bytes:
+    _check_shape(facts)
     try:
         encoded = cbor2.dumps(facts, canonical=True)
     except (cbor2.CBOREncodeError, RecursionError, UnicodeError) as error:

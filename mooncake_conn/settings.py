@@ -79,7 +79,7 @@ def format_size(num_bytes: float) -> str:
     return f"{num_bytes:g} B"
 
 
-def parse_size(value: object) -> int | Share:
+def parse_size(value: object, least: int = MIN_CAPACITY_BYTES) -> int | Share:
     """Read `8GiB`, `8 gb`, `512M`, `25%` or bytes.
 
     GB is decimal; GiB, and G as in Docker, are binary.
@@ -95,10 +95,10 @@ def parse_size(value: object) -> int | Share:
     base = 1000 if match["suffix"] == "b" else 1024
     power = "kmgt".index(match["prefix"]) + 1 if match["prefix"] else 0
     num_bytes = int(number * base**power)
-    if num_bytes < MIN_CAPACITY_BYTES:
+    if num_bytes < least:
         guess = f"{number * 100:.0f}%" if number < 1 else f"{number}GiB"
         hint = f"; did you mean {guess}?" if number and not match["prefix"] and number <= 4096 else ""
-        raise ValueError(f"the least is {format_size(MIN_CAPACITY_BYTES)}{hint}")
+        raise ValueError(f"the least is {format_size(least)}{hint}")
     if num_bytes > MAX_CAPACITY_BYTES:
         raise ValueError(f"the most is {format_size(MAX_CAPACITY_BYTES)}")
     return num_bytes

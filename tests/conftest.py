@@ -1,5 +1,6 @@
 """Fixtures for every test, and the rule for a test that lacks what it runs on."""
 
+import contextlib
 import importlib.util
 import os
 import secrets
@@ -52,13 +53,20 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: (item.path.name not in LONGEST_FILES, not item.get_closest_marker("engine")))
 
 
+def delete_pool(name, folder=SHARED_MEMORY):
+    """Deletes a pool's files, as logind or `rm -r` would."""
+    shutil.rmtree(folder / f"mckv.{name}.blocks", ignore_errors=True)
+    for segment in folder.glob(f"mckv.{name}.*"):
+        with contextlib.suppress(OSError):
+            segment.unlink()
+
+
 @pytest.fixture
 def pool_name():
     """A pool name that nobody else uses. Its segments in /dev/shm are removed afterwards."""
     name = f"test-{secrets.token_hex(6)}"
     yield name
-    for segment in SHARED_MEMORY.glob(f"mckv.{name}.*"):
-        segment.unlink(missing_ok=True)
+    delete_pool(name)
 
 
 @pytest.fixture

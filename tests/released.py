@@ -3,8 +3,6 @@
 tests/data/record_release.py wrote those files. Never record them again to make a test pass.
 """
 
-import importlib
-import inspect
 import json
 import re
 import tarfile
@@ -18,7 +16,6 @@ from tests.engine.rig import _exposition
 from tests.engine.segments import block_files, damage
 
 FOLDER = Path(__file__).parent / "data" / "released"
-PUBLIC_MODULES = ("mooncake_conn", "mooncake_conn.tiers")
 POOL = "released"
 BLOCK_SIZE = 32
 STORED_TOKENS = 3 * BLOCK_SIZE
@@ -44,35 +41,6 @@ def multimodal_model(folder):
     """It has no weights, so its engine needs a `model_id`."""
     options = {"block_size": BLOCK_SIZE, "limit_mm_per_prompt": {"image": 1}, "load_format": "dummy"}
     return Model(unpack("idefics", folder), options)
-
-
-def parameters_of(function):
-    """Returns each parameter's name, kind and default, in order. A required one has the default None."""
-    return [
-        [each.name, each.kind.name, None if each.default is each.empty else repr(each.default)]
-        for each in inspect.signature(function).parameters.values()
-    ]
-
-
-def python_names():
-    """Returns the exported names and their public members, with the parameters of those that are functions."""
-    found = {}
-    for module in map(importlib.import_module, PUBLIC_MODULES):
-        for name in module.__all__:
-            value = getattr(module, name)
-            path = f"{module.__name__}.{name}"
-            found[path] = value
-            if not inspect.isclass(value):
-                continue
-            for field in inspect.get_annotations(value):
-                found[f"{path}.{field}"] = None
-            for member_name, member in inspect.getmembers(value):
-                is_public = not member_name.startswith("_") or member_name in ("__init__", "__enter__", "__exit__")
-                if is_public and not issubclass(value, Exception):
-                    found[f"{path}.{member_name}"] = member
-    # Users get a Namespace from Pool.namespace.
-    del found["mooncake_conn.Namespace.__init__"]
-    return {path: parameters_of(value) if inspect.isfunction(value) else None for path, value in found.items()}
 
 
 def flags_of(command):
@@ -101,6 +69,7 @@ def fields_without_engines(pool_dir, tier_dir):
     fields = json_fields(cli.json("status"), "status")
     fields |= json_fields(cli.json("hash", *PROMPT), "hash")
     fields |= json_fields(Program().json("replay", "-", "--bytes-per-token", "1KiB", text=trace), "replay")
+    cli("check", "--fix")  # This upgrades the pool.
     damage(block_files(pool_dir)[0])
     for command, *arguments in (
         ("check", "--fix"),

@@ -21,9 +21,11 @@ def test_the_parts_of_one_model_differ_and_start_with_its_digest():
 def test_facts_that_cannot_be_stored_are_refused():
     loop = []
     loop.append(loop)
-    for facts in (object(), {"model": len}, loop, "\ud800"):
+    for facts in (object(), {"model": len}, "\ud800"):
         with pytest.raises(TypeError, match="CBOR"):
             namespace_digest(facts)
+    with pytest.raises(ValueError, match="contain themselves"):
+        namespace_digest(loop)
     with pytest.raises(ValueError, match=f"limit is {MAX_FACTS_BYTES}"):
         namespace_digest("x" * MAX_FACTS_BYTES)
 

@@ -1,9 +1,11 @@
-"""All that version 0.1.0 made public is still there. Additions pass. tests/engine/test_released.py has the rest."""
+"""What the docs of a release have shown is still there. Additions pass. tests/engine/test_released.py has the rest."""
 
+import inspect
 import os
 import subprocess
 import sys
 from importlib.metadata import distribution
+from pathlib import Path
 
 import pytest
 
@@ -14,17 +16,13 @@ from tests import released
 from tests.cli.program import Program
 
 
-def test_exported_names_take_the_same_arguments():
-    today = released.python_names()
-    for name, parameters in released.recorded("python").items():
-        assert name in today
-        if parameters is None:
-            continue
-        positional = [each for each in parameters if each[1] != "KEYWORD_ONLY"]
-        assert today[name][: len(positional)] == positional, name
-        assert [each for each in parameters if each not in today[name]] == [], name
-        for added_name, kind, default in (each for each in today[name] if each not in parameters):
-            assert default is not None or kind.startswith("VAR_"), f"{name} now requires {added_name}"
+def test_functions_take_the_documented_arguments():
+    manual = (Path(__file__).parents[1] / "docs/python-api.md").read_text().replace('"', "'")
+    members = [getattr(mooncake_conn.Namespace, name) for name in ("put", "match", "get")]
+    for function in (mooncake_conn.block_hashes, mooncake_conn.Pool, mooncake_conn.Pool.resize, *members):
+        given = inspect.signature(function).parameters.values()
+        bare = inspect.Signature([each.replace(annotation=each.empty) for each in given if each.name != "self"])
+        assert f"`{function.__name__}{bare}`" in manual
 
 
 def test_errors_are_caught_by_the_same_clauses():

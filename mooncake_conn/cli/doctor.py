@@ -3,6 +3,7 @@
 import os
 import textwrap
 from argparse import Namespace
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -28,6 +29,8 @@ from .output import MAX_TEXT, conclude, console, counted, say
 from .tiers import check_tiers, given_tiers
 
 MARGIN = len("problem  ")
+MAX_COMPARISONS = 8
+MAX_SHOWN = {"ok": 8, "note": 3, "problem": 8}
 _STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
 
 
@@ -68,8 +71,7 @@ def doctor(options: Namespace, settings: Settings) -> int:
     if options.json:
         conclude(True, {"problems": num_problems, "findings": list(map(_as_json, findings))})
     else:
-        for finding in findings:
-            _show(finding)
+        _show_some(findings)
         print()
         say(f"{counted(num_problems, 'problem')} found." if num_problems else "No problems found.")
     return int(num_problems > 0)
@@ -106,16 +108,28 @@ def _examine(settings: Settings, tiers: Sequence[TierUrl], *, is_named: bool) ->
         fix = "If one is running, look for mooncake-conn in its log, and check that it sees this folder."
         yield Finding("note", "engines", "No engine is attached.", fix)
     parties.sort(key=_seniority)
-    for index, party in enumerate(parties):
-        yield from _check_engines(party)
-        if party.is_comparable:
-            yield from _compare(party, [other for other in parties[:index] if other.is_comparable])
+    yield from _check_parties(parties)
     yield from check_tiers(settings, [party.model for party in parties], tiers)
     if os.path.isdir(folder):
         yield from check_memory(folder, growth_bytes)
         yield check_permissions(settings)
     yield check_remove_ipc(folder, os.geteuid())
     yield check_kernel()
+
+
+def _check_parties(parties: Sequence[Party]) -> Iterator[Finding]:
+    """Compare each party with a few seniors that have its weights or its name, so that many models take linear time."""
+    first = next((party for party in parties if party.is_comparable), None)
+    seniors: dict[tuple[str, str], list[Party]] = defaultdict(list)
+    for party in parties:
+        yield from _check_engines(party)
+        if not party.is_comparable:
+            continue
+        keys = [("weights", repr(party.model.facts.get("weights"))), *(("name", name) for name in party.model.names)]
+        if first and party is not first:
+            yield from _compare(party, [first, *(other for key in keys for other in seniors[key][:MAX_COMPARISONS])])
+        for key in keys:
+            seniors[key].append(party)
 
 
 def _seniority(party: Party) -> tuple[int, float]:
@@ -144,8 +158,6 @@ def _check_engines(party: Party) -> Iterator[Finding]:
 
 def _compare(party: Party, seniors: Sequence[Party]) -> Iterator[Finding]:
     """Report every difference between a party and the senior that is most like it."""
-    if not seniors:
-        return
     comparisons = [
         _comparison(party, other) for other in seniors if have_same_engine_kind(party.model.facts, other.model.facts)
     ]
@@ -201,7 +213,7 @@ def _check_owners(directory: Directory) -> Iterator[Finding]:
     foreign = []
     for name in directory.names():
         status = directory.status(name)
-        if status and not directory.trusts(status):
+        if status and not directory.may_delete(name, status):
             foreign.append(name)
     if foreign:
         text = f"Blocks miss for the wrong owner or mode of {counted(len(foreign), 'file')}, such as "
@@ -214,6 +226,18 @@ def _named(engines: Sequence[dict[str, Any]]) -> str:
     for engine in engines:
         processes.setdefault(engine["model"], []).append(engine["name"])
     return ", ".join(f"{name} ({', '.join(where)})" for name, where in processes.items())
+
+
+def _show_some(findings: Sequence[Finding]) -> None:
+    """Show the first few findings of each kind, so that a crowded pool fits a screen."""
+    counts: Counter[tuple[str, str]] = Counter()
+    for finding in findings:
+        counts[finding.level, finding.check] += 1
+        if counts[finding.level, finding.check] <= MAX_SHOWN[finding.level]:
+            _show(finding)
+    for (level, check), count in counts.items():
+        if count > MAX_SHOWN[level]:
+            say(f"--json lists {count - MAX_SHOWN[level]:,} more of the kind {check!r} and the level {level!r}.")
 
 
 def _show(finding: Finding) -> None:

@@ -17,6 +17,8 @@ from .inputs import read_prompts
 from .inspect import Model, attached, explain_no_pool, pool_exists, read_models, typed
 from .output import conclude, console, counted, say, table, warn
 
+MAX_BRIEF_HASHES = 10
+
 Chains = Callable[[int, str], list[list[bytes]]]
 """Each prompt's hashes, for a block size and an algorithm."""
 
@@ -53,16 +55,16 @@ def hash_prompts(options: Namespace, settings: Settings) -> int:
         }
         conclude(True, report)
         return 0
+    models = listed[0]["cached"]
+    notes = list(_explain_other_hashing(models, options))
+    if not models:
+        notes.append(f"Nothing is cached: pool {settings.pool} is empty." if has_pool else explain_no_pool(settings))
+    # A long list would push the answer off a screen, and is of no use if no model has these hashes.
+    is_brief = console.is_terminal or 0 < len(models) == len(notes)
     for index, prompt in enumerate(listed):
         if index:
             print()
-        _show(prompt, options)
-    if not listed[0]["cached"]:
-        print()
-        say(f"Nothing is cached: pool {settings.pool} is empty." if has_pool else explain_no_pool(settings))
-    notes = list(_explain_other_hashing(listed[0]["cached"], options))
-    if notes:
-        console.print("", *notes, sep="\n")
+        _show(prompt, options, [] if index else notes, is_brief=is_brief)
     return 0
 
 
@@ -111,22 +113,27 @@ def _cached_hashes(store: Store, record: Record, keys: Keys) -> int:
     return store.longest_hit(PrefixIndex(groups, layouts), keys, 0, len(keys))
 
 
-def _show(prompt: dict[str, Any], options: Namespace) -> None:
+def _show(prompt: dict[str, Any], options: Namespace, notes: list[str], *, is_brief: bool) -> None:
     size = options.block_size
     hashes = prompt["hashes"]
     left = prompt["tokens"] % size
     rest = f", and {left} left over" if left else ""
     tokens = counted(prompt["tokens"], "token")
     say(f"{tokens}: {counted(len(hashes), 'block')} of {size}{rest} ({options.algorithm})")
-    for index, block_hash in enumerate(hashes):
-        print(f"{index:>6}  {block_hash}")
     if prompt["cached"]:
         rows = []
         for model in prompt["cached"]:
             cached = model["note"] or f"{model['tokens']:,}"
             block_size = model["block_size"] or ""
             rows.append((model["id"][:8], model["name"], model["algorithm"], block_size, cached))
-        console.print("", table(("Model", "Name", "Algorithm", ">Block size", ">Cached tokens"), rows))
+        console.print("", table(("Model", "Name", "Algorithm", ">Block size", ">Cached tokens"), rows), "")
+    for note in notes:
+        say(note)
+    shown = hashes[:MAX_BRIEF_HASHES] if is_brief else hashes
+    for index, block_hash in enumerate(shown):
+        print(f"{index:>6}  {block_hash}")
+    if len(shown) < len(hashes):
+        say(f"--json lists {len(hashes) - len(shown):,} more.")
 
 
 def _explain_other_hashing(models: list[dict[str, Any]], options: Namespace) -> Iterator[str]:
@@ -141,4 +148,4 @@ def _explain_other_hashing(models: list[dict[str, Any]], options: Namespace) -> 
         if model["algorithm"] in ALGORITHMS and model["algorithm"] != options.algorithm:
             flags.append(f"--algorithm {model['algorithm']}")
         if flags:
-            yield f"Model {model['id'][:8]} does not use the hashes above. For its own, give {' '.join(flags)}."
+            yield f"Model {model['id'][:8]} does not use the hashes below. For its own, give {' '.join(flags)}."

@@ -12,7 +12,7 @@ from ..errors import PoolError
 from ..identity import Difference
 from ..pool.segments import kernel
 from ..pool.segments.directory import SHM_PATH, Directory
-from ..pool.segments.limits import filesystem_of, memory_limits, tmpfs_limit
+from ..pool.segments.limits import disk_filesystem_of, memory_limits, tmpfs_limit
 from ..settings import Settings, format_size
 
 FIRST_LOGIN_UID = 1000  # logind leaves the memory of system users alone.
@@ -32,8 +32,8 @@ class Finding(NamedTuple):
 
 def check_memory(folder: str, growth_bytes: int) -> Iterator[Finding]:
     """Report whether the pools in a folder can grow by this much."""
-    kind = filesystem_of(folder)
-    if kind not in ("tmpfs", "ramfs", None):
+    kind = disk_filesystem_of(folder)
+    if kind:
         text = f"{folder} is on {kind}, so blocks are written to disk too."
         yield Finding("problem", "tmpfs", text, "Use a 'directory' on a tmpfs.")
     machine, *cgroups = memory_limits()

@@ -19,8 +19,9 @@ from .output import CommandError
 MAX_TOKENS_BYTES = 16 << 20
 TOKEN_FIELDS = ("prompt_token_ids", "token_ids", "input_ids", "tokens", "prompt")
 
-# Comments, Markdown's fences and Excel's hint, but not a cell such as #N/A.
-REMARK = re.compile(r"^[ \t]*(#(?![A-Z]+[/!?])|//|```|sep=).*", re.MULTILINE)
+# A comment line, but not a spreadsheet's cell such as #N/A.
+REMARK = re.compile(r"^[ \t]*(#(?![A-Z]+[/!?])|//).*", re.MULTILINE)
+MAX_TITLE_LINES = 20
 _PROSE = re.compile(r"\s*(#+|//+) +[^\s,;]")  # A token has no space in its middle.
 _TYPED = re.compile(r"\d[\d\s,;]*|[{([].*", re.DOTALL)
 # 12.0 and 1.2e+01 are how pandas and numpy save 12. 1.000 and 024 may be parts of a number with separators.
@@ -170,6 +171,9 @@ def _numbers(text: str, *, wrapped: bool) -> list[int]:
     wrapped = wrapped or all(line.endswith(",") for _, line in lines[:-1])
     ids = []
     for number, line in lines:
+        if line.lstrip(' "')[:1].isalpha():
+            cause = f"{printable(repr(line.strip()), 40)} has neither token ids nor a heading such as token_id"
+            raise LineError(number, f"{cause}. Tokenize a text first, or put # before a title.")
         words = [word.strip("\"'") for word in re.findall(r"[^\s,;]+", line)]
         ids += [whole_number(word, number, "a token id") for word in words]
         if len(words) > 1 and not wrapped:
@@ -186,23 +190,15 @@ def _numbers(text: str, *, wrapped: bool) -> list[int]:
 
 
 def _csv_column(text: str) -> list[int] | None:
-    """Read the column under a heading such as token_id or Token IDs.
-
-    Return None if there is no such heading.
-    """
+    """Read the column under a heading such as token_id, below any title. Return None if there is no such heading."""
     lines = enumerate(io.StringIO(text), 1)
-    for number, line in lines:
-        is_remark = REMARK.match(line)
+    for number, line in itertools.islice(lines, MAX_TITLE_LINES):
         # A column of row numbers is often headed #.
-        if not line.strip(" \t,;\n") or (is_remark and not line.startswith(("#,", "#;", "#\t"))):
-            continue
-        columns = _columns(line, number)
+        is_comment = REMARK.match(line) and not line.startswith(("#,", "#;", "#\t"))
+        columns = None if is_comment else _columns(line, number)
         if columns:
             return list(_csv_ids(lines, columns))
-        if line.lstrip(' "')[:1].isalpha():
-            cause = f"{printable(repr(line.strip()), 40)} has neither token ids nor a heading such as token_id"
-            raise LineError(number, f"{cause}. Tokenize a text first, or put # before a title.")
-        if not is_remark:
+        if re.fullmatch(r"\s*\d[\d\s,;]*", line):
             break
     return None
 

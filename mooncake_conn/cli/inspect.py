@@ -58,9 +58,9 @@ def chosen_pools(settings: Settings, *, is_named: bool) -> list[Settings]:
 
 
 @contextlib.contextmanager
-def attached(settings: Settings) -> Iterator[tuple[Store, Slots]]:
+def attached(settings: Settings, *, may_change: bool = False) -> Iterator[tuple[Store, Slots]]:
     require_pool(settings)
-    with contextlib.closing(Store(settings, create=False)) as store:
+    with contextlib.closing(Store(settings, create=False, is_read_only=not may_change)) as store:
         try:
             slots = store.attach()
         except FileNotFoundError:
@@ -105,11 +105,6 @@ class Model:
     @property
     def name(self) -> str:
         return ", ".join(self.names)
-
-    @property
-    def block_size(self) -> int | None:
-        # Engines of release 0.1.0 record only the size of a hash's block.
-        return self.recorded_count("block_size") or self.recorded_count("hash_block_size")
 
     def recorded_count(self, name: str) -> int | None:
         counts = (typed(record.engine, name, int) or 0 for record in self.records)

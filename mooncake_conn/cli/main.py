@@ -4,9 +4,9 @@ A command is imported only when it runs.
 """
 
 import argparse
+import contextlib
 import io
 import logging
-import os
 import pkgutil
 import re
 import signal
@@ -16,7 +16,7 @@ from pathlib import Path
 
 from ..errors import PoolError, SettingError, printable
 from ..hashing import ALGORITHMS
-from ..settings import Settings
+from ..settings import Settings, parse_size
 
 _POOL_OPTIONS = {
     "pool": ("NAME", "the engines' 'pool' (default: this user's; status and doctor look at all)"),
@@ -31,9 +31,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="mooncake-conn: %(message)s")
     parser = _parser()
-    arguments = _regrouped(sys.argv[1:] if arguments is None else arguments)
     defaults = argparse.Namespace(**dict.fromkeys(_POOL_OPTIONS), json=False, version=False)
-    options = parser.parse_args(arguments, defaults)
+    options, unknown = parser.parse_known_args(arguments, defaults)
+    if unknown:  # argparse would show the usage of the whole program, and not that of the command.
+        getattr(options, "parser", parser).error(f"unrecognized arguments: {printable(' '.join(unknown))}")
     if options.version:
         from importlib.metadata import version
 
@@ -58,25 +59,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 2
 
 
-def _regrouped(arguments: Sequence[str]) -> list[str]:
-    """Read replay's lists as people type them: `64 GiB`, `64GiB,128GiB`, and the trace after the last of them."""
-    words: list[str] = []
-    is_list = False
-    for word in arguments:
-        if word.startswith("-") and word != "-":
-            is_list = "replay" in words and word in ("--capacity", "--blocks", "--bytes-per-token")
-            words.append(word)
-        elif is_list and re.fullmatch(r"[kmgt]i?b?,?", word.lower()) and words[-1][-1].isdigit():
-            words[-1] += word.rstrip(",")  # A unit belongs to the number before it.
-        elif is_list and (word == "-" or os.path.isfile(word)):
-            words.insert(words.index("replay") + 1, word)  # This is the trace.
-        elif is_list:
-            words += filter(None, re.split(r"(?<=[A-Za-z]),", word))
-        else:
-            words.append(word)
-    return words
-
-
 def _parser() -> argparse.ArgumentParser:
     # These have no defaults, so that they work before the command's name as well as after it.
     report = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
@@ -98,42 +80,18 @@ def _parser() -> argparse.ArgumentParser:
         parents = [pool_options, report] if uses_pool else [report]
         description = f"{text[0].upper()}{text[1:]}."
         added = commands.add_parser(name, help=text, description=description, parents=parents, allow_abbrev=False)
-        added.set_defaults(run=run)
+        added.set_defaults(run=run, parser=added)
         return added
 
     add = command("status", "status:status", "show the pools, their engines and their hit rate").add_argument
-    add(
-        "--watch",
-        nargs="?",
-        const=2,
-        type=_seconds,
-        metavar="SECONDS",
-        help="repeat until Ctrl-C (default: every 2)",
-    )
+    add("--watch", nargs="?", const=2, type=_seconds, metavar="SECONDS", help="repeat until Ctrl-C (default: every 2)")
 
     add = command("doctor", "doctor:doctor", "explain which engines share, and why the others do not").add_argument
-    add(
-        "--tier",
-        action="append",
-        default=[],
-        metavar="URL",
-        help="probe this tier too, besides the engines' own",
-    )
+    add("--tier", action="append", default=[], metavar="URL", help="probe this tier too, besides the engines' own")
 
     add = command("hash", "hashes:hash_prompts", "hash token ids, and show how far they are cached").add_argument
-    add(
-        "tokens",
-        nargs="*",
-        metavar="TOKENS",
-        help="token ids, or a file of them (default: standard input)",
-    )
-    add(
-        "--algorithm",
-        choices=ALGORITHMS,
-        type=_keyword,
-        default="sha256",
-        help="(default: %(default)s)",
-    )
+    add("tokens", nargs="*", metavar="TOKENS", help="token ids, or a file of them (default: standard input)")
+    add("--algorithm", choices=ALGORITHMS, type=_keyword, default="sha256", help="(default: %(default)s)")
     add("--block-size", type=_count, default=16, metavar="TOKENS", help="(default: %(default)s)")
     add("--salt", help="the request's cache_salt")
     add("--lora", nargs=2, metavar=("NAME", "PATH"), help="the request's adapter")
@@ -169,34 +127,10 @@ def _parser() -> argparse.ArgumentParser:
         metavar="TOKENS",
         help="tokens per block, unless the trace says (default: 16, or 512 for hash ids)",
     )
-    add(
-        "--bytes-per-token",
-        type=_bytes,
-        metavar="SIZE",
-        help="the model's KV per token, such as 128KiB",
-    )
-    add(
-        "--capacity",
-        type=_bytes,
-        nargs="+",
-        default=[],
-        metavar="SIZE",
-        help="capacities to try, as memory",
-    )
-    add(
-        "--blocks",
-        type=_count,
-        nargs="+",
-        default=[],
-        metavar="COUNT",
-        help="capacities to try, in blocks",
-    )
-    add(
-        "--plot",
-        type=lambda text: Path(text).expanduser(),
-        metavar="FILE",
-        help="save a .png, .svg or .pdf",
-    )
+    add("--bytes-per-token", type=_bytes, metavar="SIZE", help="the model's KV per token, such as 128KiB")
+    add("--capacity", type=_bytes, nargs="+", default=[], metavar="SIZE", help="capacities to try, as memory")
+    add("--blocks", type=_count, nargs="+", default=[], metavar="COUNT", help="capacities to try, in blocks")
+    add("--plot", type=lambda text: Path(text).expanduser(), metavar="FILE", help="save a .png, .svg or .pdf")
     return parser
 
 
@@ -206,11 +140,8 @@ def _keyword(text: str) -> str:
 
 def _count(text: str) -> int:
     # 3,000 is a number, but 100,200 may be a list.
-    match = re.fullmatch(r"(\d{1,12}|\d{1,3}(?:,000|_\d{3}){1,3}|\d\d?,\d{3})(k?)", text.strip().lower())
-    number = 0
-    if match:
-        digits, thousands = match.groups()
-        number = int(digits.replace(",", "")) * (1000 if thousands else 1)
+    match = re.fullmatch(r"\d{1,12}|\d{1,3}(,000){1,3}|\d\d?,\d{3}", text.strip())
+    number = int(text.replace(",", "")) if match else 0
     if not number:
         raise argparse.ArgumentTypeError(f"{printable(text)} is not one whole number above 0; use spaces in a list")
     return number
@@ -224,13 +155,8 @@ def _seconds(text: str) -> float:
 
 
 def _bytes(text: str) -> int:
-    """Read a size in the units of `capacity`, but with no minimum, since a token's KV can be tiny."""
-    match = re.fullmatch(r"(\d{1,15}(?:,\d{3}){0,4}(?:\.\d*)?|\.\d+) *(?:([kmgt])(i?b?)|b)?", text.strip().lower())
-    if match:
-        number, prefix, suffix = match.groups()
-        base = 1000 if suffix == "b" else 1024
-        power = "kmgt".index(prefix) + 1 if prefix else 0
-        num_bytes = int(float(number.replace(",", "")) * base**power)
-        if num_bytes:
-            return num_bytes
+    with contextlib.suppress(ValueError):
+        size = parse_size(text, least=1)
+        if isinstance(size, int):
+            return size
     raise argparse.ArgumentTypeError(f"{printable(text)} is not a size such as 128KiB or 8GiB")

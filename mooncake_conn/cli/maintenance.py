@@ -9,6 +9,7 @@ import sys
 from argparse import Namespace
 from collections import Counter
 from dataclasses import asdict
+from typing import Any
 
 from ..errors import FaultLog
 from ..pool.admin import maintenance
@@ -29,7 +30,7 @@ MIN_ID_DIGITS = 4
 def check(options: Namespace, settings: Settings) -> int:
     rebuilt = ""
     try:
-        with attached(settings) as (_, slots), progress_bar() as bar:
+        with attached(settings, may_change=options.fix) as (_, slots), progress_bar() as bar:
             task = bar.add_task(f"Checking pool {settings.pool}", total=None)
 
             def show_progress(done: int, total: int) -> None:
@@ -96,12 +97,13 @@ def clear(options: Namespace, settings: Settings) -> int:
     num_bytes = 0
     notes = []
     urls = given_tiers(options.tier)
-    report: dict[str, object] = {
+    report: dict[str, Any] = {
         "pool": settings.pool,
         "model": None,
         "removed": False,
         "blocks": 0,
         "returned_bytes": 0,
+        "held_blocks": 0,
         "saving_engines": 0,
     }
     # After a reboot the pool is gone, but its tiers can still be cleared.
@@ -132,10 +134,8 @@ def clear(options: Namespace, settings: Settings) -> int:
             )
         # Attached anew, since the answer may have taken hours. Blocks are freed before any removal, because a deleted
         # file stays in memory while an engine has it mapped.
-        with attached(settings) as (_, slots):
-            num_bytes = maintenance.clear(slots, model.digest if model else None)
-        if num_bytes < size and not options.remove:
-            notes.append("Blocks that were being read now miss too, and their memory goes to later writes.")
+        with attached(settings, may_change=True) as (_, slots):
+            num_bytes, report["held_blocks"] = maintenance.clear(slots, model.digest if model else None)
         num_engines = sum(len(each.engines) for each in models)
         if options.remove and num_engines:
             notes.append(f"It had {counted(num_engines, 'live engine')}, whose next request creates it again.")
@@ -169,12 +169,15 @@ def _end_clearing(
     settings: Settings,
     urls: list[TierUrl],
     model: Model | None,
-    report: dict[str, object],
+    report: dict[str, Any],
     *lines: str,
 ) -> int:
     tiers = clear_tiers(urls, settings, model)
     conclude(options.json, report | {"tiers": tiers}, *lines, *describe_cleared(tiers))
-    return 2 if any(each["error"] for each in tiers) else 0
+    if report["held_blocks"]:
+        held = counted(report["held_blocks"], "block")
+        warn(f"A reader still holds the bytes of {held}. They miss already, and go when it ends. Run this again then.")
+    return 2 if report["held_blocks"] or any(each["error"] for each in tiers) else 0
 
 
 def _choose(models: list[Model], word: str) -> Model:
@@ -202,7 +205,7 @@ def _confirm(options: Namespace, question: str) -> None:
 
 def resize(options: Namespace, settings: Settings) -> int:
     size = Settings.parse({"capacity": " ".join(options.size)}).capacity
-    with attached(settings) as (store, slots):
+    with attached(settings, may_change=True) as (store, slots):
         table = slots.table
         folder = store.directory.path
         before = table.capacity

@@ -1,5 +1,6 @@
 """`status`: what is in the pools, who uses them, and how well they hit."""
 
+import math
 import time
 from argparse import Namespace
 from collections.abc import Iterator
@@ -18,6 +19,8 @@ from .output import MAX_TEXT, CommandError, conclude, console, counted, duration
 from .sizing import draw_sizing, read_sizing
 
 # What fits one screen.
+MAX_DETAILED_POOLS = 3
+MAX_LISTED_POOLS = 20
 MAX_SHOWN_MODELS = 3
 MAX_SHOWN_ENGINES = 8
 
@@ -37,6 +40,8 @@ def status(options: Namespace, settings: Settings) -> int:
     def picture(report: dict[str, Any]) -> RenderableType:
         if not report["pools"]:
             return printable(explain_no_pool(settings), MAX_TEXT)
+        if len(report["pools"]) > MAX_DETAILED_POOLS:
+            return Group(*_list_pools(report["pools"]))
         parts: list[RenderableType] = []
         for pool in report["pools"]:
             if parts:
@@ -95,13 +100,26 @@ def _describe_model(model: Model) -> dict[str, Any]:
         "name": model.name,
         "blocks": model.num_blocks,
         "bytes": model.num_bytes,
-        "block_size": model.block_size,
+        "block_size": model.recorded_count("block_size"),
         "bytes_per_token": model.recorded_count("bytes_per_token"),
         "asked_tokens": hit_counts and hit_counts.total.asked_tokens,
         "hit_tokens": hit_counts and hit_counts.total.hit_tokens,
         "recent_requests": hit_counts and hit_counts.recent.num_requests,
         "recent_hit_rate": hit_counts and hit_counts.recent.hit_rate,
     }
+
+
+def _list_pools(pools: list[dict[str, Any]]) -> Iterator[RenderableType]:
+    rows = []
+    for pool in sorted(pools, key=lambda pool: -pool.get("used_bytes", math.inf))[:MAX_LISTED_POOLS]:
+        if "error" in pool:
+            rows.append([pool["pool"], "cannot be read"])
+            continue
+        memory = f"{format_size(pool['used_bytes'])} of {format_size(pool['capacity_bytes'])}"
+        hit_rate = "" if pool["hit_rate"] is None else f"{pool['hit_rate']:.1%}"
+        rows.append([pool["pool"], memory, f"{pool['blocks']:,}", hit_rate, len(pool["engines"])])
+    yield table(("Pool", ">Memory", ">Blocks", ">Hit rate", ">Engines"), rows)
+    yield f"There are {len(pools):,} pools. --pool NAME shows one in full, and --json all."
 
 
 def _draw_pool(pool: dict[str, Any], folder: str) -> Iterator[RenderableType]:

@@ -16,8 +16,7 @@ import time
 from collections import Counter
 from typing import NamedTuple
 
-import xxhash
-
+from ..pool.index.table import Field, lock_key
 from ..pool.segments.directory import TABLE_NAME
 from ..pool.segments.file import File
 from ..pool.store import Store
@@ -55,6 +54,7 @@ class PrefillBoard:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._generation: int | None = None
+        self._secret = 0
         self._seat: _Seat | None = None
         self._num_holds: Counter[int] = Counter()  # By each lock's first byte.
         self._heartbeats: dict[int, _Heartbeat] = {}  # By seat.
@@ -66,10 +66,11 @@ class PrefillBoard:
                 self.close()
                 self._seat = _Seat.take(slots.directory.open(TABLE_NAME))
                 self._generation = slots.table.generation
+                self._secret = slots.table.header[Field.SECRET]
 
     def take(self, name: bytes) -> bool:
         """Lock a block, and return whether that worked."""
-        start = _block_byte(name)
+        start = self._block_byte(name)
         if not self._seat:
             return False
         if start not in self._num_holds and not self._seat.lock(start, self._seat.number + 1):
@@ -78,7 +79,7 @@ class PrefillBoard:
         return True
 
     def release(self, name: bytes) -> None:
-        start = _block_byte(name)
+        start = self._block_byte(name)
         self._num_holds[start] -= 1
         if self._num_holds[start] <= 0:
             del self._num_holds[start]
@@ -87,7 +88,7 @@ class PrefillBoard:
 
     def holder(self, name: bytes) -> Holder | None:
         """Return the other engine that has locked a block, if there is one."""
-        length = self._length_of_lock(_block_byte(name))
+        length = self._length_of_lock(self._block_byte(name))
         if not length:
             return None
         seat = length - 1
@@ -105,6 +106,10 @@ class PrefillBoard:
         self._seat = None
         self._generation = None
         self._num_holds.clear()
+
+    def _block_byte(self, name: bytes) -> int:
+        key = lock_key(self._secret, name) >> (64 - _KEY_BITS)
+        return _FIRST_BLOCK_BYTE + key * _BLOCK_BYTES
 
     def _length_of_lock(self, byte: int) -> int:
         return self._seat.length_of_lock(byte) if self._seat else 0
@@ -167,8 +172,3 @@ class _Seat:
 
 def _seat_byte(seat: int) -> int:
     return _FIRST_SEAT_BYTE + seat * _SEAT_BYTES
-
-
-def _block_byte(name: bytes) -> int:
-    key = xxhash.xxh3_64_intdigest(name) >> (64 - _KEY_BITS)
-    return _FIRST_BLOCK_BYTE + key * _BLOCK_BYTES

@@ -1,6 +1,7 @@
 """The Python API."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Self
@@ -8,7 +9,7 @@ from typing import Self
 import cbor2
 import numpy as np
 
-from ..errors import PoolError
+from ..errors import PoolError, logger
 from ..identity import encode_facts, namespace_digest
 from ..settings import Settings
 from . import transfer
@@ -23,6 +24,7 @@ from .segments.buffers import measure
 from .segments.directory import block_name
 from .segments.limits import resolve_capacity
 from .segments.mapping import Bytes, lend
+from .segments.signals import deferred_signals
 from .slots.allocator import Slots
 from .slots.lease import BlockBatch, MissError, discard, hold
 from .store import Store
@@ -90,7 +92,10 @@ class Pool:
     def clear(self) -> int:
         """Drop every block, and return the bytes that the host got back."""
         with self._raising_pool_errors() as store:
-            return maintenance.clear(store.attach())
+            num_bytes, num_held = maintenance.clear(store.attach())
+        if num_held:
+            logger.warning("%d cleared blocks of pool %r stay in memory until their readers end.", num_held, self.name)
+        return num_bytes
 
     def destroy(self) -> None:
         """Close the pool and delete all of its files."""
@@ -117,7 +122,8 @@ class Pool:
     @contextlib.contextmanager
     def _raising_pool_errors(self, store: Store | None = None) -> Iterator[Store]:
         try:
-            yield store or self._open_store()
+            with deferred_signals():
+                yield store or self._open_store()
         except PoolError:
             raise
         except OSError as error:
@@ -138,7 +144,7 @@ class Namespace:
 
     @property
     def digest(self) -> str:
-        """The namespace's part in the name of a segment: `/mckv.<pool>.<digest>.<hash in hex>`."""
+        """The namespace's part in the name of a block's link: `mckv.<pool>.blocks/<digest>.<hash in hex>`."""
         return self._digest.hex()
 
     def put(self, hashes: Iterable[bytes], blocks: Iterable[object]) -> int:
@@ -149,7 +155,7 @@ class Namespace:
         batch, pieces = self._batch(hashes, blocks, writable=False)
         store = self._pool._open_store()
         chain = self._chain(batch.hashes)
-        with store.attempt() as slots:
+        with deferred_signals(), store.attempt() as slots:
             if slots and batch.hashes:
                 chain.use(slots.table)
                 chain.refresh(slots.table, self._digest)
@@ -188,8 +194,9 @@ class Namespace:
         with contextlib.ExitStack() as held:
             payload = None
             try:
-                with store.attempt() as slots:
+                with deferred_signals(), store.attempt() as slots:
                     if slots:
+                        held.callback(self._finish_clearing)
                         file = held.enter_context(hold(slots, self._digest, block_hash))
                         key = segment.key_of(self._digest, block_hash)
                         memory = held.enter_context(lend(file))
@@ -202,6 +209,13 @@ class Namespace:
                 raise KeyError(f"Block {block_hash.hex()} is not in the pool.")
             self._refresh([block_hash])
             yield payload
+
+    def _finish_clearing(self) -> None:
+        """A `clear` may have come while a view was open."""
+        if not self._pool._is_closed:
+            with deferred_signals(), self._pool._store.attempt() as slots:
+                if slots:
+                    maintenance.finish_clearing(slots, timeout=0)
 
     def _note_request(self, slots: Slots, chain: Chain, batch: BlockBatch) -> None:
         """Tell the shadow caches of a `put`. A block counts as one token."""
@@ -222,10 +236,11 @@ class Namespace:
         self, hashes: Iterable[bytes], blocks: Iterable[object], *, writable: bool
     ) -> tuple[BlockBatch, list[object]]:
         chain = _checked_hashes(hashes)
-        pieces = list(blocks)
+        pieces = list(itertools.islice(blocks, len(chain) + 1))
         sizes = measure(pieces, writable=writable)
         if len(pieces) != len(chain):
-            raise ValueError(f"There are {len(chain)} hashes and {len(pieces)} blocks. Give one block for each hash.")
+            count = len(pieces) if len(pieces) < len(chain) else "more"
+            raise ValueError(f"There are {len(chain)} hashes and {count} blocks. Give one block for each hash.")
         return BlockBatch(self._digest, chain, sizes), pieces
 
     def _chain(self, hashes: Sequence[bytes]) -> Chain:
@@ -248,9 +263,9 @@ class Namespace:
 def _checked_hashes(hashes: Iterable[bytes]) -> list[bytes]:
     if isinstance(hashes, bytes | bytearray | str):
         raise TypeError("Give a list of block hashes, even for one block.")
-    chain = list(hashes)
+    chain = list(itertools.islice(hashes, MAX_CHAIN_BLOCKS + 1))
     if len(chain) > MAX_CHAIN_BLOCKS:
-        raise ValueError(f"A chain has {len(chain)} blocks, and the limit is {MAX_CHAIN_BLOCKS}. Use larger blocks.")
+        raise ValueError(f"A chain has too many blocks: the limit is {MAX_CHAIN_BLOCKS}. Use larger blocks.")
     kinds = set(map(type, chain)) - {bytes}
     if kinds:
         if np.bytes_ in kinds:

@@ -17,12 +17,14 @@ from numpy.typing import NDArray
 from ..errors import FaultLog, MissReason, PoolError
 from ..settings import Settings, format_size
 from .admin.hit_counters import Counts, HitCounters
+from .admin.maintenance import finish_clearing
+from .admin.migration import migrate
 from .admin.records import Record, write_record
 from .index.prefix_index import PrefixIndex, are_listed
-from .index.table import ATTACH_TIMEOUT_SECONDS, LOCK_TIMEOUT_SECONDS, DamagedTableError, Field, Keys, Table
+from .index.table import ATTACH_TIMEOUT_SECONDS, LOCK_TIMEOUT_SECONDS, VERSION, DamagedTableError, Field, Keys, Table
 from .segments.directory import Directory
 from .segments.file import File
-from .segments.limits import filesystem_of, resolve_capacity
+from .segments.limits import disk_filesystem_of, resolve_capacity
 from .segments.mapping import drop_kept_mappings, drop_released_mappings
 from .segments.segment import slot_bytes
 from .slots.allocator import Slots
@@ -50,12 +52,18 @@ class Store:
     _rejoin_after: float
     _watch_ends: threading.Event | None
 
-    def __init__(self, settings: Settings, *, create: bool = True, is_worker: bool = False) -> None:
-        """A worker attaches during a request, so it leaves what reads the whole pool to its engine's leader."""
+    def __init__(
+        self, settings: Settings, *, create: bool = True, is_worker: bool = False, is_read_only: bool = False
+    ) -> None:
+        """A worker attaches during a request, so it leaves what reads the whole pool to its engine's leader.
+
+        A store that is read-only opens a pool of an older format as it is.
+        """
         self.settings = settings
         self.directory = Directory(settings)
         self.faults = FaultLog()
-        self._create = create
+        self._create = create and not is_read_only
+        self._is_read_only = is_read_only
         self._is_worker = is_worker
         self._slots: Slots | None = None
         self._capacity: int | None = None  # The last one seen, for rebuilding a deleted pool.
@@ -180,9 +188,11 @@ class Store:
         self._generation = table.generation
         slots = Slots(self.directory, table, self.faults)
         # Whoever made this table may have died before sweeping. Only a process that has swept writes a record.
-        is_swept = table.header[Field.RECORD_CHANGES] > 0
-        if self._create and not (is_quick and is_swept):
-            slots.sweep()
+        is_swept = table.header[Field.RECORD_CHANGES] > 0 and table.version == VERSION
+        if not self._is_read_only and not (is_quick and is_swept):
+            migrate(slots)
+            if self._create:
+                slots.sweep()
         if self._capacity is None and asked:
             self._warn_of_surprises(table, asked)
         self._capacity = table.capacity
@@ -221,12 +231,17 @@ class Store:
             if each:
                 each.close()
 
-    def _let_go_if_deleted(self) -> None:
-        """Release a deleted pool's files, which an idle process would otherwise keep in memory."""
-        with self._lock, contextlib.suppress(OSError):
-            if self._is_stale():
-                self._leave()
-                drop_kept_mappings()
+    def _tidy_up(self) -> None:
+        """Free what an idle process would otherwise keep in memory: a deleted pool's files, and cleared blocks."""
+        with contextlib.suppress(OSError):
+            with self._lock:
+                if self._is_stale():
+                    self._leave()
+                    drop_kept_mappings()
+                    return
+                slots = self._slots
+            if slots and not self._is_read_only:
+                finish_clearing(slots, timeout=0)
 
     def _start_in_this_process(self) -> None:
         self._lock = threading.RLock()
@@ -257,8 +272,8 @@ class Store:
                 f"Pool {pool!r} exists with a capacity of {format_size(table.capacity)}, which holds instead of the "
                 f"{format_size(asked)} asked for. To change it, run {resize}.",
             )
-        kind = filesystem_of(folder) if folder else None
-        if kind not in ("tmpfs", "ramfs", None):
+        kind = folder and disk_filesystem_of(folder)
+        if kind:
             self.faults.warn(
                 "filesystem",
                 f"{folder} is on {kind}, so blocks are written to disk too. Use a 'directory' on a tmpfs.",
@@ -278,7 +293,7 @@ def _watch(reference: "weakref.ref[Store]", ends: threading.Event) -> None:
         store = reference()
         if store is None:
             return
-        store._let_go_if_deleted()
+        store._tidy_up()
         drop_released_mappings()
         del store  # A reference held while waiting would keep the store alive.
 

@@ -8,31 +8,35 @@ from .eviction.policy import Priorities
 from .segments import copies
 from .segments.buffers import Blocks
 from .segments.directory import UntrustedFileError
-from .slots.lease import MAX_LEASE_BLOCKS, BlockBatch, Outcome, ReadLease, WriteLease, WrongSizeError, wide_lease_blocks
+from .segments.signals import deferred_signals
+from .slots.lease import (
+    MAX_LEASE_BLOCKS,
+    BlockBatch,
+    Outcome,
+    ReadLease,
+    WriteLease,
+    WrongSizeError,
+    explain_miss,
+    wide_lease_blocks,
+)
 from .store import Store
 
 
 def read(store: Store, batch: BlockBatch, blocks: Blocks) -> Outcome:
     """Copy the batch's leading intact blocks to `blocks`."""
-    count = 0
-    with store.attempt() as slots:
-        if slots:
-            verify = store.settings.verify
-            count = copies.read_blocks(
-                slots.directory, batch.namespace, batch.hashes, batch.sizes, blocks, verify=verify
-            )
     outcome = Outcome()
-    if count < len(batch):
-        # A lease finds out what is wrong with the next block, and goes on if that has passed.
-        rest = blocks[count:]
-        try:
-            with reading(store, batch[count:], outcome) as leases:
-                for span, lease in leases:
-                    lease.copy_to(rest[span])
-        except WrongSizeError as error:
-            raise error.after(count) from None
-    outcome.num_blocks += count
-    outcome.num_bytes += sum(batch.sizes[:count])
+    with deferred_signals(), store.attempt() as slots:
+        if slots:
+            count, is_corrupt = copies.read_blocks(
+                slots.directory, batch.namespace, batch.hashes, batch.sizes, blocks, verify=store.settings.verify
+            )
+            outcome = Outcome(count, sum(batch.sizes[:count]))
+            if count < len(batch):
+                try:
+                    outcome.reason = explain_miss(slots, batch[count:], is_corrupt=is_corrupt)
+                except WrongSizeError as error:
+                    raise error.after(count) from None
+    _end_read(store, batch, outcome)
     return outcome
 
 
@@ -58,15 +62,12 @@ def reading(store: Store, batch: BlockBatch, outcome: Outcome) -> Iterator[Itera
                 yield span, lease
             outcome.add(lease.outcome)
 
-    with store.attempt() as slots, contextlib.closing(leases()) as opened:
+    with deferred_signals(), store.attempt() as slots, contextlib.closing(leases()) as opened:
         try:
             yield opened
         except WrongSizeError as error:
             raise error.after(outcome.num_blocks) from None
-    if outcome.reason == MissReason.DAMAGED:
-        scrub(store, batch[outcome.num_blocks + 1 :])
-    store.report(outcome.reason)
-    _conclude(outcome, batch)
+    _end_read(store, batch, outcome)
 
 
 @contextlib.contextmanager
@@ -88,7 +89,7 @@ def writing(
             finally:
                 outcome.add(lease.outcome)
 
-    with store.attempt() as slots:
+    with deferred_signals(), store.attempt() as slots:
         try:
             with contextlib.closing(leases()) as opened:
                 yield opened
@@ -102,12 +103,19 @@ def writing(
 
 def scrub(store: Store, batch: BlockBatch) -> None:
     """Unpublish every damaged block of a batch. Damage seldom comes alone, and one recomputation can heal it all."""
-    with store.attempt() as slots:
+    with deferred_signals(), store.attempt() as slots:
         if not slots:
             return
         for index in range(len(batch)):
             with contextlib.suppress(WrongSizeError), ReadLease(slots, batch[index : index + 1], verify=True) as lease:
                 lease.payloads()
+
+
+def _end_read(store: Store, batch: BlockBatch, outcome: Outcome) -> None:
+    if outcome.reason == MissReason.DAMAGED:
+        scrub(store, batch[outcome.num_blocks + 1 :])
+    store.report(outcome.reason)
+    _conclude(outcome, batch)
 
 
 def _conclude(outcome: Outcome, batch: BlockBatch) -> None:

@@ -1,6 +1,7 @@
 """Blocks outside the pool: their keys, their stored form, and how it is verified. docs/tiers.md has the format."""
 
 import contextlib
+import re
 import struct
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from ..pool.segments import kernel
-from ..pool.segments.directory import block_name
 from ..pool.segments.mapping import Bytes
 from ..pool.segments.segment import MAX_BLOCK_BYTES
 from ..pool.slots.lease import MissError, SegmentLease
@@ -18,6 +18,7 @@ from .base import Buffer, Tier
 # Stored blocks outlive releases, so the code that reads them does not depend on the pool's current format.
 FORMAT_VERSION = 1
 PREFIX = f"mckv{FORMAT_VERSION}"  # Tiers keep each version's blocks apart under this name.
+KEY = re.compile(r"[0-9a-f]{32}\.(?:[0-9a-f]{2}){16,32}")
 _KEY = struct.Struct("<8sII16s32s")  # magic, version, length of the hash, namespace, hash
 _HEADER = struct.Struct(f"<{_KEY.size}sQQ48x")  # key, length of the payload, nonce
 _TRAILER = struct.Struct("<QQ")  # checksum, nonce
@@ -31,7 +32,7 @@ class Name(NamedTuple):
 
     @property
     def key(self) -> str:
-        return block_name(self.namespace, self.block_hash)
+        return f"{self.namespace.hex()}.{self.block_hash.hex()}"
 
 
 class Payload(NamedTuple):

@@ -6,14 +6,15 @@ Each is one byte of the pool's table. Byte locks are independent of the table's 
 import fcntl
 import struct
 
+from ..pool.index.table import Field, Table, lock_key
 from ..pool.segments.file import File
 
 LISTENER_BYTE = 0
 
 
-def fetch_byte(key: int) -> int:
+def fetch_byte(table: Table, block_hash: bytes) -> int:
     """Return the byte that a mover locks while it copies the hit that ends with this block."""
-    return 1 + (key >> 2)
+    return 1 + (lock_key(table.header[Field.SECRET], block_hash) >> 2)
 
 
 def try_lock(table: File, byte: int) -> bool:

@@ -9,6 +9,8 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+from tests.conftest import delete_pool
+
 RESULTS = Path(__file__).resolve().parents[2] / "build" / "bench"
 _COMPARISONS = {">=": operator.ge, "<=": operator.le}
 
@@ -78,5 +80,4 @@ def scratch_pool():
     try:
         yield name
     finally:
-        for file in Path("/dev/shm").glob(f"mckv.{name}.*"):
-            file.unlink(missing_ok=True)
+        delete_pool(name)

@@ -69,5 +69,5 @@ def num_readable(blocks, hashes):
 
 def held_bytes(folder, pool):
     """The memory of a pool's files, as the kernel counts it."""
-    statuses = [path.stat() for path in Path(folder).glob(f"mckv.{pool}.*")]
+    statuses = [path.stat() for path in Path(folder).glob(f"mckv.{pool}.*") if path.is_file()]
     return sum({status.st_ino: status.st_blocks * 512 for status in statuses}.values())

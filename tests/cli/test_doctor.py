@@ -61,7 +61,7 @@ def test_an_engine_that_is_off_for_another_cause_is_not_blamed_for_its_missing_f
 
 def test_a_capacity_beyond_the_host_and_a_writable_block_are_problems(cli, pool, pool_dir):
     _, hashes = fill(pool, "llama")
-    next(pool_dir.glob(f"*.{hashes[3].hex()}")).chmod(0o666)
+    next(pool_dir.rglob(f"*.{hashes[3].hex()}")).chmod(0o666)
     pool.resize("1000TiB")
     problems = {each["check"] for each in cli.json("doctor", status=1)["findings"] if each["level"] == "problem"}
     assert {"memory", "permissions"} <= problems
@@ -103,3 +103,14 @@ def test_unrelated_namespaces_of_the_python_api_get_no_advice(cli, pool):
     fill(pool, "one"), fill(pool, "another")
     (finding,) = findings(cli.json("doctor"), "sharing")
     assert finding["differences"] == []
+
+
+def test_a_thousand_namespaces_fit_a_screen_and_hide_no_problem(cli, pool, join):
+    pool.resize("32MiB")
+    for number in range(1000):
+        pool.namespace({"model": "same" if number % 2 else str(number), "number": number}).put([bytes(16)], [b"kv"])
+    join(pid=1)
+    join({"dtype": "float16"}, pid=2)
+    text = cli("doctor", status=1)
+    assert "dtype is float16 in A" in text
+    assert max(len(text.splitlines()), len(cli("status").splitlines())) <= 40

@@ -35,7 +35,8 @@ def saved(tmp_path):
         "[101, 2023, 7]".encode("utf-16"),
         "tensor([[ 101, 2023,\n 7]], device='cuda:0')",
         "[ 101 2023\n 7]",
-        "```json\n// A prompt\n[101, 2023, 7]\n```",
+        "// A prompt\n[101, 2023, 7]",
+        "My prompt,\nSaved on 2025-01-02,\n,\ntoken,token_id\na,101\nb,2023\nc,7",
         '{"input_ids": [[101, 2023, 7]], "attention_mask": [[1, 1, 1]], "tokens": ["a", "b", "c"]}',
         '{"note": "café", "prompt": [101, 2023, 7]}'.encode("cp1252"),
         "token_id\n101\n2023\n7\n",
@@ -43,7 +44,7 @@ def saved(tmp_path):
         "#\tSaved today\n#,token_id\n1,101\n2,2023\n3,7",
         '# Saved today\ntoken,token_id\na,101\n# So far, "good\n\n,\nb,2023\n//end\nc,7',
         "token_id,token\n101,#\n#5,left out\n2023,//\n7,b",
-        "```csv\ntoken,token_id\n```,101\nsep=,2023\n#,7\n```",
+        "token,token_id\n```,101\nsep=,2023\n#,7",
     ],
 )
 def test_tokens_are_read_as_people_save_them(saved, content):
@@ -90,7 +91,7 @@ def test_several_prompts_stay_apart(saved, content):
         ('token,token_id\n",1\na,2\n",3', "line 2: a quote opens here"),
         ('token_id,token\n1,"\n2,a\n', "line 2: a quote opens here"),
         ('token,token_id\n"\n",1\na,x', "line 4: 'x' is not a token id"),
-        ("My prompt\ntoken,token_id\na,1", "line 1: 'My prompt' has neither .* title"),
+        ("My prompt\n1\n2", "line 1: 'My prompt' has neither .* title"),
         ("input_ids,token_ids\n1,2", "line 1: several columns"),
         (LFS_POINTER, "Git LFS pointer.*git lfs pull"),
         ('{"tokens": [1, true]}', "True is not a token id"),

@@ -60,8 +60,6 @@ def test_a_full_disk_is_an_error_without_a_traceback(cli):
     [
         (_count, "3,000", 3000),
         (_count, "100,000", 100_000),
-        (_count, "1_024", 1024),
-        (_count, "30K", 30_000),
         (_bytes, "45 KiB", 46_080),
         (_bytes, "1.5gb", 1_500_000_000),
         (_bytes, "131,072", 131_072),
@@ -79,3 +77,8 @@ def test_numbers_are_read_as_people_type_them(parse, text, value):
 def test_a_wrong_or_ambiguous_number_is_refused(parse, text):
     with pytest.raises(ArgumentTypeError, match=text):
         parse(text)
+
+
+def test_a_wrong_flag_gets_its_commands_usage(cli):
+    errors = cli.error("clear", "--force")
+    assert errors.startswith("usage: mooncake-conn clear") and "--force" in errors

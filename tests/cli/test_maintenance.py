@@ -1,9 +1,12 @@
+import fcntl
 import os
+import subprocess
 
 import pytest
 
 from mooncake_conn import Pool
 from tests.cli.program import SLOT_BYTES, fill, held_bytes, num_readable
+from tests.tiers.hosts import wait_until
 
 
 def overwrite(path, offset, data):
@@ -14,7 +17,7 @@ def overwrite(path, offset, data):
 def test_check_finds_damage_and_only_fix_drops_it(cli, pool, pool_dir, join):
     join()
     blocks, hashes = fill(pool, "llama")
-    overwrite(next(pool_dir.glob(f"*.{hashes[6].hex()}")), 1000, b"rot")
+    overwrite(next(pool_dir.rglob(f"*.{hashes[6].hex()}")), 1000, b"rot")
     (pool_dir / f"mckv.{pool.name}.\x1b[2J").touch(0o600)
 
     text = cli("check", status=1)
@@ -35,7 +38,7 @@ def test_fix_rebuilds_a_table_and_returns_its_blocks_memory(cli, pool, pool_dir,
 
     assert "damaged table" in cli("check", status=1)
     assert ("was lost" if is_deleted else "capacity of 8 MiB") in cli("check", "--fix")
-    assert list(pool_dir.iterdir()) == [table]
+    assert [path for path in pool_dir.rglob("*") if path.is_file()] == [table]
     with Pool(directory=pool_dir) as again:
         assert num_readable(*fill(again, "llama")) == 10
 
@@ -44,7 +47,7 @@ def test_clear_returns_memory_that_a_live_process_has_mapped(cli, pool, pool_dir
     blocks, hashes = fill(pool, "llama")
     assert num_readable(blocks, hashes) == 10
     before = held_bytes(pool_dir, pool.name)
-    with open(next(pool_dir.glob(f"*.{hashes[0].hex()}"))) as file:
+    with open(next(pool_dir.rglob(f"*.{hashes[0].hex()}"))) as file:
         report = cli.json("clear", "--yes")
         assert os.fstat(file.fileno()).st_blocks == 0  # Deleting the name alone would keep the memory.
     assert (report["blocks"], report["returned_bytes"]) == (10, 10 * SLOT_BYTES)
@@ -53,13 +56,31 @@ def test_clear_returns_memory_that_a_live_process_has_mapped(cli, pool, pool_dir
     assert num_readable(*fill(pool, "llama")) == 10
 
 
-def test_clear_neither_pulls_a_block_from_its_reader_nor_counts_its_memory(cli, pool):
+def test_clear_fails_while_a_reader_holds_a_block_whose_bytes_go_when_it_ends(cli, pool, pool_dir):
     blocks, hashes = fill(pool, "llama", 2)
     with blocks.view(hashes[1]) as data:
-        text = cli("clear", "--yes")
-        assert (data == 1).all()
-    assert f"got {SLOT_BYTES >> 10} KiB back" in text and "being read" in text
-    assert blocks.match(hashes[1:]) == 0
+        text, errors = cli.run("clear", "--yes", status=2)
+        assert f"got {SLOT_BYTES >> 10} KiB back" in text and "still holds the bytes of 1 block" in errors
+        assert (data == 1).all() and blocks.match(hashes[1:]) == 0
+        assert "uncleared block" in cli("check", status=1)
+        cli.run("clear", "--yes", status=2)
+    assert not list(pool_dir.glob("*.slot.*"))
+    assert cli.json("clear", "--yes")["held_blocks"] == 0
+
+
+def test_a_cleared_block_goes_when_its_reader_dies(cli, pool, pool_dir):
+    _, hashes = fill(pool, "llama", 1)
+    with open(next(pool_dir.rglob(f"*.{hashes[0].hex()}"))) as file:
+        fcntl.flock(file, fcntl.LOCK_SH)
+        cli.run("clear", "--yes", status=2)
+    wait_until(lambda: not list(pool_dir.glob("*.slot.*")))
+    assert "No problems" in cli("check")
+
+
+@pytest.mark.parametrize("command", [("check", "--fix"), ("clear", "--yes", "--remove")])
+def test_a_pool_that_all_can_write_is_refused_with_the_chmod(cli, pool, pool_dir, command):
+    subprocess.run(["chmod", "-R", "777", pool_dir], check=True)
+    assert f"`chmod -R go= {pool_dir}/mckv.{pool.name}.*`" in cli.error(*command)
 
 
 def test_clearing_one_model_spares_the_others(cli, pool, join):

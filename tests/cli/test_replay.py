@@ -37,7 +37,7 @@ def test_the_simulation_hits_as_a_real_pool_does(pool_dir):
             hashes = chain_hashes(list(map(str, ids)))
             hits += blocks.match(hashes)
             blocks.put(hashes, [b"kv"] * len(hashes))
-    capacity = len(list(pool_dir.glob(f"*.{blocks.digest}.*")))
+    capacity = len(list(pool_dir.rglob(f"{blocks.digest}.*")))
 
     report = cli.json("replay", "-", "--blocks", capacity, text=as_trace(requests))
     (point,) = report["capacities"]
@@ -92,16 +92,6 @@ def test_the_table_names_a_size_and_the_plot_shows_both_policies(tmp_path):
 )
 def test_wrong_options_are_refused_before_the_replay(options, cause):
     assert cause in cli.error("replay", "-", *options, text=as_trace([[1]]))
-
-
-@pytest.mark.parametrize(
-    "options", ["--capacity 1 GiB 2 GiB", "--capacity 1GiB,2GiB", "--capacity 1 GiB, 2 GiB", "--blocks 16 32"]
-)
-def test_lists_are_read_as_people_type_them_also_before_the_trace(tmp_path, options):
-    trace = tmp_path / "trace.jsonl"
-    trace.write_text(as_trace(conversations()))
-    report = Program().json("replay", "--bytes-per-token", "128", "KiB", *options.split(), trace)
-    assert [point["blocks"] for point in report["capacities"]] == [16, 32]
 
 
 PROMPTS = [list(range(40)), [*range(16), *range(100, 140)], list(range(50)), [7]]

@@ -89,3 +89,13 @@ def test_a_watch_on_a_terminal_redraws_and_ends_on_ctrl_c(cli, pool):
             assert (process.wait(60), process.stderr.read()) == (130, "")
         finally:
             process.kill()
+
+
+def test_many_pools_get_a_line_each(cli, pool_dir):
+    for number in range(30):
+        with Pool(f"team-{number}", "1MiB", directory=pool_dir) as pool:
+            fill(pool, "llama", 1 + (number == 29))
+    (pool_dir / "mckv.broken.table").touch(0o600)
+    text = cli("status")
+    assert len(text.splitlines()) <= 24
+    assert all(part in text for part in ("team-29", "cannot be read", "31 pools"))

@@ -57,7 +57,6 @@ def record(stack):
     with Engine(released.multimodal_model(new_folder()), {"directory": pool_dir, "capacity": "1MiB", "model_id": "v1"}):
         surface["multimodal identity"] = identity(pool_dir)
 
-    surface["python"] = released.python_names()
     surface["flags"] = {command: released.flags_of(command) for command in COMMANDS}
     surface["fields"] = released.fields_without_engines(new_folder(), new_folder())
     surface |= released.surface_of_engines(start_engine, model, new_folder(), new_folder(), rig.free_port())

@@ -3,7 +3,7 @@
 
 def block_files(folder, block_hash=None):
     """One for each rank and cache group."""
-    return sorted(folder.glob(f"mckv.*.{'?' * 32}.{block_hash.hex() if block_hash else '?' * 32 + '*'}"))
+    return sorted(folder.glob(f"mckv.*.blocks/*.{block_hash.hex() if block_hash else '*'}"))
 
 
 def stored_hashes(folder):

@@ -82,7 +82,7 @@ def test_status_and_hash_describe_an_engines_blocks_also_after_it_ends(start_eng
     assert not cli.json("status")["pools"][0]["engines"]
     prompts = cli.json("hash", "--block-size", 32, text=str([PROMPT, PROMPT[:70] + PROMPT]))["prompts"]
     assert [prompt["cached"][0]["tokens"] for prompt in prompts] == [CACHED_TOKENS, 64]
-    assert all(any(pool_dir.glob(f"*.{block_hash}")) for block_hash in prompts[0]["hashes"])
+    assert all(any(pool_dir.rglob(f"*.{block_hash}")) for block_hash in prompts[0]["hashes"])
     assert cli.json("hash", "--salt", "tenant", *PROMPT)["prompts"][0]["cached"][0]["tokens"] == 0
 
 

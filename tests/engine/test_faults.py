@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from mooncake_conn import Pool, block_hashes
-from tests.conftest import require
+from tests.conftest import delete_pool, require
 from tests.engine.answers import assert_same_answer, random_prompt
 from tests.engine.counts import assert_served
 from tests.engine.segments import block_files, damage, stored_hashes
@@ -67,8 +67,7 @@ def test_two_live_engines_recover_into_one_pool_after_its_deletion(start_engine,
     cold = first.generate(PROMPT)
     assert_served(second, PROMPT, cold, WHOLE)
     for writer, reader, removes_folder in ((second, first, False), (first, second, True)):
-        for file in folder.iterdir():
-            file.unlink()
+        delete_pool(f"user-{os.geteuid()}", folder)
         if removes_folder:
             folder.rmdir()
         for engine, hit in ((writer, 0), (reader, WHOLE)):

@@ -51,7 +51,7 @@ def test_equal_seeds_share_and_another_is_named_but_not_shown(start, pool_dir, m
     (warning,) = stranger.messages("WARNING")
     assert "PYTHONHASHSEED is digest " in warning and "same PYTHONHASHSEED" in warning
     logs = "".join(engine.log for engine in (first, second, stranger)).encode()
-    for text in (logs, *(file.read_bytes() for file in pool_dir.iterdir())):
+    for text in (logs, *(file.read_bytes() for file in pool_dir.iterdir() if file.is_file())):
         assert SEED.encode() not in text and OTHER_SEED.encode() not in text
 
 

@@ -1,7 +1,6 @@
 """Looks at a connector from outside: its counters and its pool's files."""
 
 import gc
-import re
 from collections import Counter
 from pathlib import Path
 
@@ -29,9 +28,8 @@ def gauges(engine):
 
 def segments(pool_name, tokens=None, block=None):
     """The files of all blocks, or of every part of one block of a prompt."""
-    ending = "[0-9a-f]{32,64}" if tokens is None else block_hashes(tokens, BLOCK)[block].hex()
-    files = Path("/dev/shm").glob(f"mckv.{pool_name}.*")
-    return sorted(file for file in files if re.fullmatch(rf"mckv\.[^.]+\.[0-9a-f]{{32}}\.{ending}", file.name))
+    ending = "*" if tokens is None else block_hashes(tokens, BLOCK)[block].hex()
+    return sorted(Path(f"/dev/shm/mckv.{pool_name}.blocks").glob(f"*.{ending}"))
 
 
 def serve(engine, tokens, max_tokens=3, **options):

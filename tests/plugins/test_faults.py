@@ -1,7 +1,6 @@
 """Things that go wrong between a lookup and a load, or during a save."""
 
 import os
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -9,6 +8,7 @@ import pytest
 from mooncake_conn import Pool
 from mooncake_conn.client import ModelCache
 from mooncake_conn.pool.segments import buffers, kernel
+from tests.conftest import delete_pool
 from tests.plugins.rig import prompt
 from tests.plugins.support import (
     assert_nothing_left,
@@ -129,8 +129,7 @@ def test_an_abort_at_any_stage_leaks_nothing(make_engine, use_staging, shape, nu
 def test_everything_deleted_under_two_engines_recovers_into_one_pool(make_engine, either_copier, pool_name):
     first, second = make_engine(tp=2), make_engine()
     assert [hit(engine, TOKENS) for engine in (first, second)] == [0, 96]
-    for file in Path("/dev/shm").glob(f"mckv.{pool_name}.*"):
-        file.unlink()
+    delete_pool(pool_name)
     assert [hit(engine, TOKENS) for engine in (second, first)] == [0, 96]
     assert [hit(engine, prompt(40, seed=1)) for engine in (first, second)] == [0, 32]
     assert "2 other engines" in make_engine().messages("INFO")[0]

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -202,10 +203,8 @@ def test_a_pool_too_small_for_one_block_is_told_of_and_shares_once_resized(make_
 def test_a_capacity_is_the_hosts_total_whatever_the_ranks(make_engine, pool_name):
     engine = make_engine({"capacity": "256KiB"}, tp=4)
     assert hit(engine, prompt(1000)) == 0 < hit(engine, prompt(1000))
-    files = {
-        file.stat().st_ino: file.stat().st_size for file in segments(pool_name)[0].parent.glob(f"mckv.{pool_name}.*")
-    }
-    assert 200 << 10 < sum(files.values()) <= gauges(engine)["pool_capacity_bytes"] == 256 << 10
+    files = [file for file in Path("/dev/shm").glob(f"mckv.{pool_name}.*") if file.is_file()]
+    assert 200 << 10 < sum(file.stat().st_size for file in files) <= gauges(engine)["pool_capacity_bytes"] == 256 << 10
 
 
 def test_weights_from_no_files_need_a_model_id(make_engine, pool_name):

@@ -53,7 +53,7 @@ def tier_count(engine, name):
 
 def published(engine):
     pool = engine.options.settings
-    return list(Path(pool["directory"]).glob(f"mckv.{pool['pool']}.{'?' * 32}.*"))
+    return list(Path(pool["directory"]).glob(f"mckv.{pool['pool']}.blocks/*"))
 
 
 def write(engine, tokens, **options):

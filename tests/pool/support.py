@@ -58,7 +58,7 @@ def slots_of(pool):
 
 
 def path_of(pool, block_hash, facts=FACTS):
-    return Path(store_of(pool).directory.path_of(f"{pool.namespace(facts).digest}.{block_hash.hex()}"))
+    return Path(store_of(pool).directory.path_of(f"blocks/{pool.namespace(facts).digest}.{block_hash.hex()}"))
 
 
 def table_of(pool):
@@ -114,7 +114,7 @@ def mapped_files(folder):
 
 def mapped_slots(folder):
     """The inodes of the mapped slots. A mapping bears the name that it was opened by, which may be a block's."""
-    return [int(line.split()[4]) for line in mapped_files(folder) if re.search(r"\.(slot|[0-9a-f]{32})\.", line)]
+    return [int(line.split()[4]) for line in mapped_files(folder) if re.search(r"\.(slot\.|blocks/)", line)]
 
 
 class Child:

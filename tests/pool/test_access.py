@@ -1,12 +1,20 @@
 """Who may read and write: real users, groups and PID namespaces. Everything planted here is in the test's folder."""
 
 import os
+import re
 import stat
+import subprocess
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 
 from mooncake_conn import Pool, PoolError, SettingError
+from mooncake_conn.client.prefill_board import PrefillBoard
 from mooncake_conn.pool.admin.records import Record, read_records
+from mooncake_conn.pool.store import Store
+from mooncake_conn.settings import Settings
+from mooncake_conn.tiers.locks import fetch_byte
 
 from . import support
 from .host import CLONE_NEWIPC, CLONE_NEWPID, become, needs_namespaces, needs_root, unshare
@@ -93,17 +101,19 @@ def test_what_a_stranger_plants_is_never_trusted_or_written_through(public_dir, 
         block, slots = support.path_of(pool, HASHES[0]), support.slots_of(pool)
         target.write_bytes(block.read_bytes())  # A valid block of the user's own.
         pool.clear()
-        return block, public_dir / f"mckv.p.{slots.name_of(3)}", public_dir / "mckv.other.table"
+        return [public_dir / f"mckv.{name}" for name in (f"p.{slots.name_of(3)}", "other.table", "third.blocks")]
 
     def use():
         pool = Pool("p", directory=public_dir)
-        assert get(pool, HASHES) == put(pool, HASHES) == pool.namespace(FACTS).match(HASHES) == 0
+        assert get(pool, HASHES) == pool.namespace(FACTS).match(HASHES) == 0
         for name in ("b", "c"):
             count = put(pool, chain(name, 6))
             assert get(pool, chain(name, 6)) == count
         assert count == 6
-        with pytest.raises(PoolError, match="not trusted"):
-            Pool("other", directory=public_dir)
+        for name in ("other", "third"):
+            with pytest.raises(PoolError, match="not trusted"):
+                Pool(name, directory=public_dir)
+        (public_dir / "mckv.third.table").unlink()
         pool.destroy()
         return caplog.text
 
@@ -144,7 +154,7 @@ def test_two_users_of_a_group_share_and_evict_under_umask_077(public_dir):
     assert as_user(FIRST, use, put, HASHES) == as_user(SECOND, use, get, HASHES) == 4
     assert as_user(SECOND, use, put, chain("b", 3)) == as_user(FIRST, use, get, chain("b", 3)) == 3
     assert as_user(FIRST, use, get, HASHES) == 1
-    assert modes(folder.iterdir()) == {0o660}
+    assert modes(folder.rglob("*")) == {0o660, 0o2770}
     as_user(STRANGER, stay_out)
     as_user(SECOND, use, support.assert_no_capacity_is_lost, 1000)
     as_user(FIRST, use, Pool.destroy)
@@ -192,3 +202,55 @@ def test_two_containers_with_equal_pids_share_and_see_each_others_death(pool, op
         go.write(b".")
         assert first.result() == (4, [1])
     assert (live_pids(pool), get(pool, HASHES)) == ([], 4)
+
+
+@needs_root
+def test_another_user_can_neither_see_nor_test_for_a_hash(pool_name):
+    def write():
+        pool = Pool(pool_name, "1MiB")
+        put(pool, HASHES)
+        return [support.path_of(pool, block_hash) for block_hash in (HASHES[0], bytes(32))]
+
+    def look(paths):
+        for path in paths:  # One is there and one is not.
+            with pytest.raises(PermissionError):
+                os.lstat(path)
+        return subprocess.run(["find", "/dev/shm"], capture_output=True, text=True, cwd="/").stdout
+
+    listing = as_user(STRANGER, look, as_user(FIRST, write))
+    assert f"mckv.{pool_name}.table" in listing
+    assert not any(block_hash.hex() in listing for block_hash in HASHES)
+
+
+def test_the_locks_that_every_user_can_list_do_not_follow_from_a_hash(pool_dir):
+    def locked_bytes(name):
+        with closing(Store(Settings(name, 1 << 20, str(pool_dir)))) as store, closing(PrefillBoard(store)) as board:
+            board.attach()
+            assert board.take(HASHES[0])
+            inode = store.directory.status("table").st_ino
+            listed = [line.split() for line in Path("/proc/locks").read_text().splitlines() if f":{inode} " in line]
+            return max(int(fields[-2]) for fields in listed), fetch_byte(store.attach().table, HASHES[0])
+
+    first = locked_bytes("first")
+    assert locked_bytes("first") == first
+    assert not set(first) & set(locked_bytes("second"))
+
+
+@needs_root
+def test_a_strangers_folder_that_replaces_ours_gets_no_hash(public_dir, caplog):
+    with Pool("p", "1MiB", directory=public_dir) as pool:
+        links = public_dir / "mckv.p.blocks"
+        links.rmdir()
+        as_user(STRANGER, lambda: (links.mkdir(), links.chmod(0o777)))
+        assert put(pool, HASHES) == 0
+    assert not os.listdir(links) and "not trusted" in caplog.text
+
+
+@pytest.mark.parametrize("mode", ["777", "a+rX"])
+def test_a_pool_that_its_owner_has_opened_to_all_names_the_chmod(pool, open_pool, pool_dir, mode):
+    put(pool, HASHES)
+    subprocess.run(["chmod", "-R", mode, pool_dir], check=True)
+    with pytest.raises(PoolError, match="chmod") as error:
+        open_pool()
+    subprocess.run(re.search("`(chmod .*?)`", str(error.value))[1], shell=True, check=True)
+    assert get(open_pool(), HASHES) == 4

@@ -1,4 +1,6 @@
 import array
+import functools
+import itertools
 import os
 import re
 import subprocess
@@ -240,3 +242,23 @@ def test_dates_are_copied_like_any_numbers(pool):
     blocks = pool.namespace(FACTS)
     assert blocks.put(chain("a", 1), [dates]) == blocks.get(chain("a", 1), [out]) == 1
     assert np.array_equal(out, dates)
+
+
+def nested(depth, width=1):
+    return functools.reduce(lambda inner, _: [inner] * width, range(depth), 0)
+
+
+@pytest.mark.parametrize(("depth", "width"), [(450, 1), (20_000, 1), (100, 2)])
+def test_facts_that_are_too_deep_or_too_many_are_refused(pool, depth, width):
+    with pytest.raises(ValueError, match="Use a digest"):
+        pool.namespace(nested(depth, width))
+    assert put(pool, HASHES, facts=nested(150)) == 4
+
+
+def test_an_endless_iterator_is_refused(blocks):
+    with pytest.raises(ValueError, match="limit is"):
+        blocks.match(itertools.repeat(HASHES[0]))
+    with pytest.raises(ValueError, match="one block for each hash"):
+        blocks.put(HASHES, itertools.repeat(b"x"))
+    with pytest.raises(ValueError, match="limit is"):
+        mooncake_conn.block_hashes(itertools.repeat(1))

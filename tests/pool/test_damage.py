@@ -4,6 +4,7 @@ import os
 import shutil
 import struct
 import time
+from unittest.mock import Mock
 
 import pytest
 
@@ -11,6 +12,7 @@ from mooncake_conn import PoolError
 from mooncake_conn.pool import store
 from mooncake_conn.pool.admin.records import Record, read_records
 from mooncake_conn.pool.index.table import HEADER_BYTES, Field
+from mooncake_conn.pool.segments import segment
 from mooncake_conn.pool.slots import lease
 from mooncake_conn.pool.slots.allocator import Slots
 
@@ -207,12 +209,12 @@ def test_a_long_write_ends_when_the_pool_is_replaced(open_pool, monkeypatch):
 
 def test_a_newer_format_is_left_untouched(pool, open_pool, caplog):
     put(pool, HASHES)
-    overwrite(table_of(pool), 8, struct.pack("<I", 2))
+    overwrite(table_of(pool), 8, struct.pack("<I", 3))
     before = {path: path.read_bytes() for path in support.files_of(pool)}
     assert get(pool, HASHES) == put(pool, chain("b", 2)) == pool.namespace(FACTS).match(HASHES) == 0
     assert len(caplog.messages) == 1 and "Upgrade mooncake-conn" in caplog.text
     for action in (open_pool, pool.clear, lambda: pool.resize("2MiB"), pool.destroy):
-        with pytest.raises(PoolError, match="format 2.*Upgrade mooncake-conn"):
+        with pytest.raises(PoolError, match="format 3.*Upgrade mooncake-conn"):
             action()
     assert {path: path.read_bytes() for path in support.files_of(pool)} == before
 
@@ -232,3 +234,20 @@ def test_repeated_faults_warn_once_an_hour(pool, caplog, clock):
     clock.now += 3600
     suffer()
     assert len(caplog.messages) == 4
+
+
+def test_a_deleted_folder_of_links_is_made_again(pool):
+    put(pool, HASHES)
+    shutil.rmtree(path_of(pool, HASHES[0]).parent)
+    assert get(pool, HASHES) == 0
+    assert put(pool, HASHES) == get(pool, HASHES) == 5
+    support.assert_no_capacity_is_lost(pool)
+
+
+def test_a_corrupt_block_is_read_once(pool, monkeypatch, either_kernel):
+    put(pool, HASHES)
+    BLOCK_DAMAGE["payload"](path_of(pool, HASHES[4]), None)
+    checksum = Mock(wraps=segment.checksum)
+    monkeypatch.setattr(segment, "checksum", checksum)
+    assert get(pool, HASHES[4:]) == pool.namespace(FACTS).match(HASHES[4:]) == 0
+    assert checksum.call_count == {"native": 0, "twin": 1}[either_kernel]

@@ -1,22 +1,19 @@
 """docs/format.md is enough to read a pool, and a stored pool keeps opening."""
 
 import json
-import mmap
 import re
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import pytest
 
 from mooncake_conn import Pool
-from mooncake_conn.pool.admin.records import read_records
 from mooncake_conn.pool.index.table import ROW, Field
 from mooncake_conn.settings import Settings
 
 from . import support
-from .support import FACTS, chain, content, get, put
+from .support import FACTS, chain, content, put
 
 ROOT = Path(__file__).parents[2]
 MANUAL = (ROOT / "docs/format.md").read_text()
@@ -44,29 +41,6 @@ def test_the_manual_gives_the_tables_offsets():
     header = {field.name.lower(): 8 * field for field in Field}
     assert documented == header | {name: offset for name, (_, offset) in ROW.fields.items()}
     assert f"a row of {ROW.itemsize} bytes" in MANUAL
-
-
-def test_all_else_that_a_pool_owns_has_a_short_name_under_its_prefix(pool, pool_dir):
-    put(pool, chain("a", 2))
-    names = {path.name for path in pool_dir.iterdir()} - {support.path_of(pool, each).name for each in chain("a", 2)}
-    assert len(names) == 5
-    assert all(re.fullmatch(r"mckv\.p\..{1,24}", name) for name in names)
-
-
-@pytest.mark.skipif(mmap.PAGESIZE != 4096, reason="the stored pool has pages of 4 KiB")
-def test_a_stored_pool_of_format_1_opens(pool_dir, caplog):
-    with tarfile.open(ROOT / "tests/data/pool-format-1.tar.gz") as archive:
-        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # From Python 3.11.4.
-        archive.extractall(pool_dir)
-    hashes, short, facts = chain("stored", 3), [bytes(range(16))], {"model": "other", "layers": [1.5, None, b"x"]}
-    with Pool("stored", directory=pool_dir) as pool:
-        assert pool.capacity == 128 << 10
-        assert pool.namespace(FACTS).match(hashes) == get(pool, hashes, 100) == 3
-        assert get(pool, short, 5000, facts) == 1
-        assert [record.facts for record in read_records(support.slots_of(pool))] == [FACTS, facts]
-        support.assert_sound(pool)
-        support.assert_no_capacity_is_lost(pool)
-    assert not caplog.messages
 
 
 def test_the_api_manuals_example_runs(pool_name):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from mooncake_conn import Pool, PoolError
 from mooncake_conn.pool.admin.records import Record, read_records
-from mooncake_conn.pool.index.table import HEADER_BYTES, MAGIC, ROW, Field
+from mooncake_conn.pool.index.table import HEADER_BYTES, MAGIC, ROW, VERSION, Field
 from mooncake_conn.pool.segments import segment
 
 from . import support
@@ -77,7 +77,7 @@ def test_a_garbled_table_gives_no_wrong_block_and_can_be_repaired(changes):
             with contextlib.suppress(PoolError):
                 read_records(support.slots_of(pool))
         magic, version = struct.unpack_from("<8sI", support.table_of(pool).read_bytes())
-        if magic == MAGIC and version > segment.FORMAT_VERSION:
+        if magic == MAGIC and version > VERSION:
             return  # It passes for a later release's pool.
         with Pool("p", directory=support.table_of(pool).parent) as fresh:
             support.problems_of(fresh, fix=True)

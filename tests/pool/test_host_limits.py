@@ -147,8 +147,34 @@ def test_running_out_of_descriptors_is_a_miss_with_one_warning(pool_name, caplog
 
 
 def test_a_directory_on_disk_works_with_a_warning(tmp_path, caplog):
-    if limits.filesystem_of(str(tmp_path)) == "tmpfs" or tmp_path.stat().st_dev == Path("/dev/shm").stat().st_dev:
+    if not limits.disk_filesystem_of(str(tmp_path)) or tmp_path.stat().st_dev == Path("/dev/shm").stat().st_dev:
         pytest.skip("the temporary folder is not on a disk")
     with Pool("p", "1MiB", directory=tmp_path) as pool:
         assert put(pool, chain("a", 4)) == get(pool, chain("a", 4)) == 4
     assert "written to disk" in caplog.text
+
+
+@needs_namespaces
+@pytest.mark.skipif(not os.path.isdir("/sys/kernel/mm/transparent_hugepage"), reason="needs huge pages")
+def test_the_capacity_holds_on_a_tmpfs_with_huge_pages(pool_dir):
+    def run():
+        mount_tmpfs(pool_dir, "size=256m,huge=always")
+        pool = Pool("p", "8MiB", directory=pool_dir)
+        assert put(pool, chain("a", 100), 100_000) == get(pool, chain("a", 100), 100_000) > 70
+        return (256 * MIB) - free_bytes(pool_dir)
+
+    assert in_child(run) <= 8 * MIB
+
+
+def test_a_limit_on_the_address_space_costs_no_block_and_leaves_the_caller_its_room(open_pool):
+    pool = open_pool("300MiB")
+    hashes = chain("a", 280)
+    assert pool.namespace(support.FACTS).put(hashes, [bytes(BLOCK)] * 280) == 280
+
+    def run():
+        used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + 250 * MIB, resource.RLIM_INFINITY))
+        count = sum(pool.namespace(support.FACTS).get([each], [bytearray(BLOCK)]) for each in hashes)
+        return count, len(bytearray(200 * MIB))
+
+    assert in_child(run) == (280, 200 * MIB)

@@ -158,7 +158,7 @@ def test_a_block_that_was_damaged_in_the_writers_pool_is_a_miss(make_route, star
     route, hashes = make_route(kind), chain("a", 4)
     writer = start_host(inside=route.near, **route.writer)
     writer.put(hashes)
-    with open(writer.store.directory.path_of(keys_of(hashes)[2]), "r+b") as segment:
+    with open(writer.store.directory.path_of(f"blocks/{keys_of(hashes)[2]}"), "r+b") as segment:
         segment.seek(999)
         segment.write(bytes(8))
     if kind != "peer":

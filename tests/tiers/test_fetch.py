@@ -15,7 +15,6 @@ from mooncake_conn.counters import Counters
 from mooncake_conn.identity import part_digest
 from mooncake_conn.pool.admin import maintenance
 from mooncake_conn.pool.index.prefix_index import Group, alignment
-from mooncake_conn.pool.index.table import hash_keys
 from mooncake_conn.pool.segments.directory import TABLE_NAME
 from mooncake_conn.settings import parse_tier
 from mooncake_conn.tiers import Batching, Context, Tier, blocks, locks
@@ -212,7 +211,7 @@ def test_a_hit_that_another_mover_is_copying_is_not_copied_again(pool):
 def test_a_stopped_mover_costs_the_others_no_hit(pool):
     client = connect(pool, MemoryTier().fill(range(40)))
     with pool.store.directory.open(TABLE_NAME) as table:
-        assert locks.try_lock(table, locks.fetch_byte(hash_keys(HASHES).item(-1)))
+        assert locks.try_lock(table, locks.fetch_byte(pool.store.attach().table, HASHES[-1]))
         Fetch(pool.store, [client], FetchLimiter(), fetch_request(HASHES), time.monotonic() + 6).run()
     assert len(pool.held(HASHES)) == 40
 

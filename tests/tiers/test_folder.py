@@ -316,3 +316,39 @@ def test_a_write_that_hangs_warns_and_holds_little_of_the_pool_while_reads_go_on
         host.put(chain("c", 40))
         wait_until(lambda: host.fetch(chain("a", 4)) == [0, 1, 2, 3])
     wait_until(lambda: host.count("written_blocks"))
+
+
+def test_a_file_that_cannot_be_read_misses_alone_and_is_written_again(tmp_path, start_host):
+    url = f"file://{tmp_path}?timeout=60"
+    writer = start_host(url)
+    writer.save(chain("a", 4))
+    writer.save(chain("b", 4))
+    writer.wait_for_count("written_blocks", 8)
+    (path,) = tmp_path.glob(f"mckv1/*/*{chain('a', 4)[2].hex()}")
+    with mock.patch("builtins.open", failing(errno.EACCES)):  # No mode stops root.
+        assert open_tier(tmp_path).load([path.name]) == [b""]
+    path.write_bytes(b"")
+    reader = start_host(url).wait_for_tiers()
+    assert reader.fetch(chain("a", 4))[:3] == [0, 1, 3] and reader.fetch(chain("b", 4)) == [0, 1, 2, 3]
+    assert (reader.count("outages"), reader.count("damaged_blocks")) == (0, 1)
+    reader.save(chain("a", 4))
+    assert wait_until(lambda: path.exists() and path.stat().st_size)
+
+
+@pytest.mark.tier
+def test_an_unmounted_disk_is_an_outage_and_nothing_is_written_below_it(tmp_path, start_host, caplog):
+    mount = ["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", tmp_path]
+    require(subprocess.run(mount, capture_output=True).returncode == 0, "mounting a small disk needs root")
+    try:
+        host = start_host(f"file://{tmp_path}/kv?capacity=4MiB&timeout=60")
+        host.save(chain("a", 4))
+        host.wait_for_count("written_blocks", 4)
+        subprocess.run(["umount", "--lazy", tmp_path], check=True)
+        host.save(chain("b", 4))
+        wait_until(lambda: "is no longer mounted" in caplog.text)
+        host.wait_for_count("outages", 1)
+        assert not list(tmp_path.iterdir())
+        subprocess.run(mount, check=True)
+        host.wait_for_count("written_blocks", 8)
+    finally:
+        subprocess.run(["umount", "--lazy", tmp_path])

@@ -2,6 +2,9 @@
 
 import http.server
 import os
+import shutil
+import ssl
+import subprocess
 import threading
 
 import pytest
@@ -9,7 +12,7 @@ import pytest
 from mooncake_conn.settings import parse_tier
 from mooncake_conn.tiers import Context, TierError
 from mooncake_conn.tiers.backends.s3 import S3Tier
-from tests.conftest import require_module
+from tests.conftest import require, require_module
 from tests.tiers.servers import VARIABLES
 
 PROFILE = "endpoint_url = {server}/profile"
@@ -22,22 +25,26 @@ class EmptyBucket(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         region = self.headers["Authorization"].split("/")[2]
         self.server.asked.append({"endpoint": self.path.split("/")[1], "region": region})
+        body = b"<ListBucketResult></ListBucketResult>"
         self.send_response(200)
+        self.send_header("Content-Length", str(len(body)))
         self.end_headers()
-        self.wfile.write(b"<ListBucketResult></ListBucketResult>")
+        self.wfile.write(body)
 
 
 @pytest.fixture
 def connect(tmp_path, monkeypatch):
     """Connects a tier, and returns the endpoint and the region of its one request."""
     require_module("obstore")
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
+    for name in [name for name in os.environ if name.startswith(("AWS_", "REQUESTS_CA_"))]:
         monkeypatch.delenv(name)
     server = http.server.HTTPServer(("127.0.0.1", 0), EmptyBucket)
     server.asked = []
-    address = f"http://127.0.0.1:{server.server_port}"
 
-    def connect(options, variables, profile):
+    def connect(options, variables, profile, tls=None):
+        address = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
+        if tls:
+            server.get_request = lambda: (tls.wrap_socket(server.socket.accept()[0], server_side=True), ("", 0))
         (tmp_path / "config").write_text(f"[default]\n{profile.format(server=address)}\n")
         # Only obstore reads AWS_ENDPOINT, and last of all, so a request that would go to AWS stays here.
         usual = VARIABLES | {"AWS_CONFIG_FILE": str(tmp_path / "config"), "AWS_ENDPOINT": "{server}/aws"}
@@ -94,3 +101,25 @@ def test_the_most_specific_region_wins(connect, options, variables, region):
 def test_a_broken_profile_for_another_server_is_never_sent_to_aws(connect, profile, advice):
     with pytest.raises(TierError, match=advice):
         connect("", {}, profile)
+
+
+@pytest.fixture
+def private_ca(tmp_path):
+    """Returns a server's TLS context, whose certificate is signed by the authority in ca.pem."""
+    require(shutil.which("openssl"), "needs openssl")
+    new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes"
+    leaf = "-CA ca.pem -CAkey ca.key -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
+    for name, options in (("ca", ""), ("server", leaf)):
+        command = f"{new} -subj /CN={name} -keyout {name}.key -out {name}.pem {options}"
+        subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tmp_path / "server.pem", tmp_path / "server.key")
+    return context
+
+
+def test_a_private_ca_is_trusted_once_it_is_named(connect, private_ca, tmp_path):
+    with pytest.raises(TierError, match="certificate is not trusted.*AWS_CA_BUNDLE"):
+        connect("", {}, PROFILE, private_ca)
+    with pytest.raises(TierError, match="typo.pem cannot be read"):
+        connect("", {"AWS_CA_BUNDLE": str(tmp_path / "typo.pem")}, PROFILE, private_ca)
+    assert connect("", {"AWS_CA_BUNDLE": str(tmp_path / "ca.pem")}, PROFILE, private_ca)["endpoint"] == "profile"

@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ..index.table import ATTACH_TIMEOUT_SECONDS, BusyError, Field, Table, hash_keys, namespace_key
+from ..index.table import ATTACH_TIMEOUT_SECONDS, CLEARED, VERSION, BusyError, Field, Table, hash_keys, namespace_key
 from ..segments import segment
 from ..segments.directory import (
     BLOCK_NAME,
@@ -29,7 +29,7 @@ from . import maintenance
 @dataclass(frozen=True)
 class Problem:
     # damaged block, damaged record, damaged table, damaged index, missing file, missing name, wrong name,
-    # stray file, untrusted file, uncharged memory, wrong total or over capacity.
+    # stray file, untrusted file, uncleared block, uncharged memory, wrong total or over capacity.
     kind: str
     # The file's name in the pool's folder. Escape it before printing, since any program may have chosen it.
     name: str
@@ -150,6 +150,8 @@ class _Auditor:
         if size > rows.size.item(slot):
             return "uncharged memory"
         key = rows.key.item(slot)
+        if not key and rows.stamp.item(slot) == CLEARED:
+            return "uncleared block"
         if not key:
             self.report.num_leftovers += 1
             return None
@@ -157,7 +159,7 @@ class _Auditor:
         is_intact = size == rows.size.item(slot) and _holds(file, namespace, block_hash)
         if rows.is_record.item(slot):
             return None if is_intact else "damaged record"
-        name = block_name(namespace, block_hash)
+        name = self._link_name(namespace, block_hash)
         keys = hash_keys([block_hash]) ^ namespace_key(namespace)
         is_named = self._directory.is_named(name, file)
         if is_named:
@@ -189,7 +191,13 @@ class _Auditor:
         if not match or file.status.st_nlink == 1:
             return "stray file" if self._table.is_current() else None
         namespace, block_hash = map(bytes.fromhex, match.groups())
+        if name != self._link_name(namespace, block_hash):
+            return "stray file"
         return None if _holds(file, namespace, block_hash) else "wrong name"
+
+    def _link_name(self, namespace: bytes, block_hash: bytes) -> str:
+        name = block_name(namespace, block_hash)
+        return name if self._table.version == VERSION else os.path.basename(name)
 
     def _publication(self, slot: int) -> tuple[int, int] | None:
         """Return a published slot's key and tick, which change if the slot is recycled."""
@@ -202,7 +210,8 @@ class _Auditor:
         match = BLOCK_NAME.fullmatch(name)
         if match:
             namespace, block_hash = map(bytes.fromhex, match.groups())
-            self._slots.unindex_if_unnamed(name, hash_keys([block_hash]) ^ namespace_key(namespace))
+            key = hash_keys([block_hash]) ^ namespace_key(namespace)
+            self._slots.unindex_if_unnamed(block_name(namespace, block_hash), key)
 
     def _free(self, slot: int) -> bool:
         locked = self._slots.lock(slot, ATTACH_TIMEOUT_SECONDS)
@@ -224,7 +233,7 @@ class _Auditor:
         if self._fix and repair:
             with contextlib.suppress(BusyError):
                 is_fixed = repair() is not False
-        file_name = os.path.basename(self._directory.path_of(name))
+        file_name = os.path.relpath(self._directory.path_of(name), self._directory.path)
         self.report.problems.append(Problem(kind, file_name, is_fixed))
         return is_fixed
 

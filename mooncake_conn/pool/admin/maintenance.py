@@ -1,14 +1,15 @@
 """What an operator does to a pool while engines use it: resize, clear and remove."""
 
 import contextlib
+import time
 
 import numpy as np
 
 from ...errors import PoolError
 from ...settings import format_size
 from ..eviction.victims import Victims
-from ..index.table import ATTACH_TIMEOUT_SECONDS, MAX_TICK, DamagedTableError, Field, Table, table_bytes
-from ..segments.directory import TABLE_NAME, Directory
+from ..index.table import ATTACH_TIMEOUT_SECONDS, CLEARED, MAX_TICK, DamagedTableError, Field, Table, table_bytes
+from ..segments.directory import LINKS_NAME, TABLE_NAME, Directory
 from ..slots.allocator import Slots
 from .records import drop_unneeded_records
 
@@ -37,8 +38,8 @@ def evict_to_capacity(slots: Slots) -> bool:
     return table.used_bytes <= table.capacity
 
 
-def clear(slots: Slots, model: bytes | None = None) -> int:
-    """Free every block, or one model's, and return the bytes that the host really got back."""
+def clear(slots: Slots, model: bytes | None = None) -> tuple[int, int]:
+    """Free every block, or one model's. Return the bytes that the host got back, and the blocks that readers hold."""
     rows = slots.table.rows
     chosen = (rows.size > 0) & ((rows.is_record == 0) | (rows.key == 0))
     if model is not None:
@@ -51,7 +52,30 @@ def clear(slots: Slots, model: bytes | None = None) -> int:
         num_bytes += freed or 0
     drop_unneeded_records(slots)
     slots.shadows.remove()
-    return num_bytes
+    later_bytes, num_left = finish_clearing(slots, ATTACH_TIMEOUT_SECONDS)
+    return num_bytes + later_bytes, num_left
+
+
+def finish_clearing(slots: Slots, timeout: float) -> tuple[int, int]:
+    """Free the slots that readers kept from `clear`. Return their bytes, and how many are still being read."""
+    table = slots.table
+    num_bytes = 0
+    num_left = 0
+    if not table.header[Field.ERASING]:
+        return num_bytes, num_left
+    table.header[Field.ERASING] = 0
+    deadline = time.monotonic() + timeout
+    for slot in np.flatnonzero(table.rows.stamp == CLEARED).tolist():
+        table.header[Field.ERASING] = 1  # Only a call that finds nothing leaves it off.
+        locked = slots.lock(slot, max(deadline - time.monotonic(), 0))
+        if locked is None:
+            num_left += table.rows.stamp.item(slot) == CLEARED
+            continue
+        with locked.file:
+            if table.rows.stamp.item(slot) == CLEARED:
+                slots.release(locked)
+                num_bytes += locked.file.status.st_blocks * 512
+    return num_bytes, num_left
 
 
 def free_slot(slots: Slots, slot: int, model: bytes | None = None) -> int | None:
@@ -87,5 +111,7 @@ def remove(directory: Directory) -> int:
             status = directory.status(name)
             if status and directory.may_delete(name, status):
                 sizes[status.st_ino] = status.st_blocks * 512
-                directory.unlink(name)
+                directory.remove(name)
+    if directory.has_private_links():
+        directory.remove(LINKS_NAME)
     return sum(sizes.values())

@@ -7,6 +7,7 @@ under the pool-wide lock.
 
 import contextlib
 import functools
+import hashlib
 import os
 import struct
 import time
@@ -23,12 +24,13 @@ from ..segments import kernel
 from ..segments.directory import TABLE_NAME, Directory
 from ..segments.file import File
 from ..segments.mapping import Bytes, map_file
-from ..segments.segment import FORMAT_VERSION, MAX_BLOCK_BYTES, slot_bytes
+from ..segments.segment import MAX_BLOCK_BYTES, slot_bytes
 
 Keys = NDArray[np.uint64]
 Integers = NDArray[np.int64]
 
 MAGIC = b"MCKVPOOL"
+VERSION = 2  # Of the pool. Segments keep their own version, which is part of every checksum and identity.
 HEADER_BYTES = 4096
 NUM_WAYS = 8  # The entries in a bucket.
 MANY_KEYS = 512
@@ -37,6 +39,7 @@ MIN_SLOTS = 64
 MAX_SLOTS = 1 << 22
 MAX_TICK = 1 << 41
 MAX_SHADOWS_BYTES = 128 << 10
+CLEARED = -1  # The stamp of a slot that `clear` has unpublished, and could not yet free.
 LOCK_TIMEOUT_SECONDS = 0.1
 ATTACH_TIMEOUT_SECONDS = 1.0
 
@@ -80,6 +83,8 @@ class Field(IntEnum):
     SECOND_REQUESTS = 14
     THIRD_REQUESTS = 15
     SHADOWS = 16  # The bytes charged for the file of the shadow caches.
+    SECRET = 17  # Random. See `lock_key`.
+    ERASING = 18  # Set while a reader keeps `clear` from freeing a slot.
 
 
 class BusyError(PoolError):
@@ -98,6 +103,11 @@ def hash_keys(hashes: Sequence[bytes]) -> Keys:
 
 def namespace_key(namespace: bytes) -> np.uint64:
     return np.uint64(xxhash.xxh3_64_intdigest(namespace, 1))
+
+
+def lock_key(secret: int, name: bytes) -> int:
+    """Return 64 bits that place a block's byte lock. Any user can read /proc/locks, so the pool's secret keys them."""
+    return int.from_bytes(hashlib.blake2b(name, digest_size=8, key=secret.to_bytes(8, signed=True)).digest())
 
 
 def table_bytes(num_rows: int) -> int:
@@ -236,12 +246,13 @@ class Table:
         self._preamble = os.pread(file.fd, _PREAMBLE.size, 0).ljust(_PREAMBLE.size, b"\0")
         magic, version, generation = _PREAMBLE.unpack(self._preamble)
         self.generation: int = generation
-        if magic == MAGIC and version > FORMAT_VERSION:
+        self.version: int = version
+        if magic == MAGIC and version > VERSION:
             raise PoolError(
-                f"{self.path} has format {version}, and this release knows format {FORMAT_VERSION}, so it is left "
+                f"{self.path} has format {version}, and this release knows format {VERSION}, so it is left "
                 "untouched. Upgrade mooncake-conn, or choose another 'pool'."
             )
-        if (magic, version) != (MAGIC, FORMAT_VERSION) or not file.is_allocated(HEADER_BYTES):
+        if magic != MAGIC or not version or not file.is_allocated(HEADER_BYTES):
             raise self._damage()
         self._start = map_file(file, HEADER_BYTES).data
         self.header = self._start.cast("q")
@@ -280,9 +291,10 @@ class Table:
                     continue
                 file.allocate(table_bytes(MIN_SLOTS))
                 os.pwrite(file.fd, struct.pack("<qq", capacity, MIN_SLOTS), Field.CAPACITY * 8)
+                os.pwrite(file.fd, os.urandom(8), Field.SECRET * 8)
                 # The preamble comes last, since it makes the table valid.
                 generation = int.from_bytes(os.urandom(4))
-                os.pwrite(file.fd, _PREAMBLE.pack(MAGIC, FORMAT_VERSION, generation), 0)
+                os.pwrite(file.fd, _PREAMBLE.pack(MAGIC, VERSION, generation), 0)
                 return cls(directory, file)
         raise BusyError(directory.path_of(TABLE_NAME))
 
@@ -312,6 +324,13 @@ class Table:
     @property
     def used_bytes(self) -> int:
         return self.bookkeeping_bytes + self.header[Field.CHARGED]
+
+    def upgrade(self) -> None:
+        """Turn a table of format 1 into one of ours, in place. Processes of older releases then stop using it."""
+        self.header[Field.SECRET] = int.from_bytes(os.urandom(7))
+        self.version = VERSION
+        self._preamble = _PREAMBLE.pack(MAGIC, VERSION, self.generation)
+        self._start[: _PREAMBLE.size] = self._preamble
 
     def is_current(self) -> bool:
         """Return whether this is still the pool's table, and intact.
@@ -378,6 +397,7 @@ class Table:
             self.recount()  # The row or the sum was overwritten.
         self.header[Field.CHARGED] -= rows.size.item(slot)
         self.header[Field.FIRST_FREE] = min(self.header[Field.FIRST_FREE], slot)
+        rows.stamp[slot] = 0
         rows.size[slot] = 0
 
     def double(self, file: File) -> None:

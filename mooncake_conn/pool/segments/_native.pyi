@@ -22,7 +22,7 @@ def read_blocks(
     verify: bool,
     max_mappings: int,
     /,
-) -> int: ...
+) -> tuple[int, bool]: ...
 def write_blocks(
     fds: list[int],
     namespace: bytes,

@@ -33,27 +33,32 @@ def read_blocks(
     blocks: Blocks,
     *,
     verify: bool,
-) -> int:
+) -> tuple[int, bool]:
     """Lock, check and copy each block, and return how many leading ones were intact and of the expected size.
 
-    This changes nothing in the pool, and does not say what is wrong with the next block.
+    Also return whether the next one failed its checksum. Any other fault can be found without reading its payload.
     """
     if kernel.is_native:
         arguments = (directory.for_kernel, namespace, list(hashes), list(sizes), *_for_kernel(blocks))
-        return kernel.native.read_blocks(*arguments, verify, mapping.MAX_KEPT_MAPPINGS)
+        return kernel.native.read_blocks(*arguments, verify, mapping.max_kept_mappings())
     _check_rows(blocks, sizes)
-    failures = [len(hashes)]
+    failures = [(len(hashes), False)]
 
     def read_one(index: int) -> None:
-        if index > failures[-1]:
+        if index > failures[-1][0]:
             return
+        is_corrupt = False
         with contextlib.suppress(OSError), directory.open(block_name(namespace, hashes[index])) as file:
             if file.try_lock(exclusive=False) and file.status.st_size == segment.slot_bytes(sizes[index]):
-                payload = _payload(file, segment.key_of(namespace, hashes[index]), verify=verify)
+                memory = _content(file)
+                key = segment.key_of(namespace, hashes[index])
+                payload = segment.payload_of(memory, key, verify=False)
                 if payload is not None and len(payload) == sizes[index]:
-                    pieces_of(blocks, index).fill_from(payload)
-                    return
-        failures.append(index)
+                    is_corrupt = verify and segment.payload_of(memory, key, verify=True) is None
+                    if not is_corrupt:
+                        pieces_of(blocks, index).fill_from(payload)
+                        return
+        failures.append((index, is_corrupt))
 
     for_each(read_one, len(hashes), sum(sizes))
     return min(failures)
@@ -66,7 +71,8 @@ def write_blocks(namespace: bytes, targets: Sequence[Target], blocks: Blocks) ->
     if kernel.is_native:
         files, hashes, sizes, are_new = zip(*targets, strict=True)
         fds = [file.fd for file in files]
-        limits = [0 if is_new else mapping.MAX_KEPT_MAPPINGS for is_new in are_new]
+        max_mappings = mapping.max_kept_mappings()
+        limits = [0 if is_new else max_mappings for is_new in are_new]
         buffers, rows = _for_kernel(blocks)
         kernel.native.write_blocks(fds, namespace, [*hashes], [*sizes], buffers, rows, segment.new_nonce(), limits)
         return
@@ -106,19 +112,20 @@ def _check_rows(blocks: Blocks, sizes: Sequence[int]) -> None:
         raise ValueError("A block's pieces do not add up to its size.")
 
 
-def _payload(file: File, key: bytes, *, verify: bool) -> mapping.Bytes | None:
+def _content(file: File) -> mapping.Bytes:
     if not segment.is_safe_to_map(file):
-        return None
-    memory = mapping.kept_mapping(file)
-    if memory is None:
-        memory = np.empty(file.status.st_size, np.uint8)
-        done = 0
-        while done < len(memory):  # One call moves 2 GiB at most.
-            num_read = os.preadv(file.fd, [memory.data[done:]], done)
-            if not num_read:
-                return None
-            done += num_read
-    return segment.payload_of(memory, key, verify=verify)
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+    kept = mapping.kept_mapping(file)
+    if kept is not None:
+        return kept
+    memory = np.empty(file.status.st_size, np.uint8)
+    done = 0
+    while done < len(memory):  # One call moves 2 GiB at most.
+        num_read = os.preadv(file.fd, [memory.data[done:]], done)
+        if not num_read:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        done += num_read
+    return memory
 
 
 def _write_all(file: File, content: mapping.Bytes) -> None:

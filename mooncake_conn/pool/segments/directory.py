@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import re
+import shlex
 import stat
 from collections.abc import Iterable
 
@@ -17,13 +18,16 @@ from .file import File
 SHM_PATH = "/dev/shm"
 TABLE_NAME = "table"
 SHADOWS_NAME = "shadows"
-BLOCK_NAME = re.compile(r"([0-9a-f]{32})\.((?:[0-9a-f]{2}){16,32})")
+# Any local user can list /dev/shm, and a hash confirms a guessed prompt. So the links that carry hashes have a folder.
+LINKS_NAME = "blocks"
+# Format 1 kept the links beside the slots.
+BLOCK_NAME = re.compile(r"(?:blocks/)?([0-9a-f]{32})\.((?:[0-9a-f]{2}){16,32})")
 SLOT_NAME = re.compile(r"slot\.([0-9a-f]{8})\.([0-9a-f]{1,6})")
 DRAFT_NAME = re.compile(r"draft\.[0-9a-f]{16}")
 
 
 def block_name(namespace: bytes, block_hash: bytes) -> str:
-    return f"{namespace.hex()}.{block_hash.hex()}"
+    return f"{LINKS_NAME}/{namespace.hex()}.{block_hash.hex()}"
 
 
 def slot_name(generation: int, slot: int) -> str:
@@ -53,6 +57,7 @@ class Directory:
         self._prefix = f"mckv.{settings.pool}."
         self._root = f"{self.path}/{self._prefix}"
         self.for_kernel = (os.fsencode(self._root), -1 if self._group is None else self._group)
+        self._links_inode: int | None = None  # Of the folder that was last found private.
 
     def path_of(self, name: str) -> str:
         return self._root + name
@@ -74,6 +79,16 @@ class Directory:
             raise UntrustedFileError(
                 f"{self.path} belongs to another user. Choose another 'directory', or set 'group' to share it."
             )
+
+    def prepare_links(self) -> None:
+        """Create the folder of the links if it is missing, and check that it is private. The next call is quick."""
+        if self._links_inode and self.has_pages(LINKS_NAME, self._links_inode, 0):
+            return
+        self._make_folder(self.path_of(LINKS_NAME))
+        status = os.lstat(self.path_of(LINKS_NAME))
+        if not self._is_private_folder(status):
+            raise self._distrust(LINKS_NAME)
+        self._links_inode = status.st_ino
 
     def open(self, name: str, *, create: bool = False) -> File:
         """Open a file that only trusted users can have written. Never follows a link."""
@@ -151,22 +166,43 @@ class Directory:
         except FileNotFoundError:
             pass
 
+    def remove(self, name: str) -> None:
+        """Delete a file or an empty folder."""
+        try:
+            self.unlink(name)
+        except IsADirectoryError:
+            with contextlib.suppress(OSError):  # A live engine may have written to it again.
+                os.rmdir(self._root + name)
+
     def names(self) -> list[str]:
         return list(self.inodes())
 
-    def inodes(self) -> dict[str, int]:
+    def inodes(self, *, with_links: bool = True) -> dict[str, int]:
         """Return the inode of each name, without a system call for each file."""
         start = len(self._prefix)
         with os.scandir(self.path) as entries:
-            return {entry.name[start:]: entry.inode() for entry in entries if entry.name.startswith(self._prefix)}
+            inodes = {entry.name[start:]: entry.inode() for entry in entries if entry.name.startswith(self._prefix)}
+        if with_links and self.has_private_links():
+            inodes.pop(LINKS_NAME, None)
+            with contextlib.suppress(FileNotFoundError), os.scandir(self.path_of(LINKS_NAME)) as entries:
+                inodes |= {f"{LINKS_NAME}/{entry.name}": entry.inode() for entry in entries}
+        return inodes
+
+    def has_private_links(self) -> bool:
+        status = self.status(LINKS_NAME)
+        return status is not None and self._is_private_folder(status)
 
     def may_delete(self, name: str, status: os.stat_result) -> bool:
-        """Return whether a file is the pool's own.
-
-        A draft counts even if its maker died before setting its group.
-        """
-        is_draft = self._group is not None and DRAFT_NAME.fullmatch(name) and stat.S_ISREG(status.st_mode)
+        """Return whether a file is the pool's own. A draft counts even if its maker died before setting its group."""
+        is_draft = self._group is not None and DRAFT_NAME.fullmatch(name)
         return bool(is_draft) or self.trusts(status)
+
+    def _is_private_folder(self, status: os.stat_result) -> bool:
+        if not stat.S_ISDIR(status.st_mode) or status.st_mode & stat.S_IRWXO:
+            return False
+        if self._group is None:
+            return status.st_uid == os.geteuid() and not status.st_mode & stat.S_IRWXG
+        return status.st_gid == self._group
 
     def _make_folder(self, path: str) -> None:
         if path == "/" or os.path.lexists(path):
@@ -176,14 +212,15 @@ class Directory:
             os.makedirs(path, mode=0o700, exist_ok=True)
             return
         # Another member must never meet the folder before its mode is set.
-        draft = f"{path}.draft.{os.urandom(8).hex()}"
+        draft = os.path.join(os.path.dirname(path), f"{self._prefix}draft.{os.urandom(8).hex()}")
         os.mkdir(draft, 0o700)
         try:
             os.chown(draft, -1, self._group)
             os.chmod(draft, 0o2770)
             os.rename(draft, path)
         except OSError:
-            os.rmdir(draft)
+            with contextlib.suppress(FileNotFoundError):  # A sweep may have taken it.
+                os.rmdir(draft)
             if not os.path.isdir(path):
                 raise
 
@@ -202,7 +239,7 @@ class Directory:
                 self.unlink(draft)
 
     def _open_descriptor(self, name: str, flags: int) -> int:
-        if self.path == SHM_PATH:
+        if self.path == SHM_PATH and "/" not in name:  # shm_open cannot reach into a folder.
             # posix_ipc's errors have no errno, so after one we repeat the call with os.open to get it.
             try:
                 return int(posix_ipc.SharedMemory(f"/{self._prefix}{name}", flags, mode=0o600).fd)
@@ -222,8 +259,11 @@ class Directory:
 
     def _distrust(self, name: str) -> UntrustedFileError:
         status = os.lstat(self._root + name)
+        fix = "Choose another 'pool' or a private 'directory'."
+        if status.st_uid == os.geteuid() and not stat.S_ISLNK(status.st_mode):
+            chmod = f"chmod -R {'go' if self._group is None else 'o'}= {shlex.quote(self._root)}*"
+            fix = f"To make the pool private again, run `{chmod}`, and clear it if others may have changed it."
         return UntrustedFileError(
             f"{self._root}{name} is not trusted: it is {stat.filemode(status.st_mode)}, of user {status.st_uid} and "
-            f"group {status.st_gid}. Choose another 'pool' or a private 'directory'. To share between users, give all "
-            "of them the same 'group' and 'directory'."
+            f"group {status.st_gid}. {fix} To share between users, give all of them the same 'group' and 'directory'."
         )

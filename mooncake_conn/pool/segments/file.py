@@ -56,6 +56,7 @@ class File:
 
     def allocate(self, num_bytes: int) -> None:
         os.posix_fallocate(self.fd, 0, num_bytes)
+        os.ftruncate(self.fd, num_bytes)  # A tmpfs with huge=always has rounded up to 2 MiB. This frees the rest.
         self.status = os.fstat(self.fd)
 
     def detach(self) -> int:

@@ -25,7 +25,7 @@ _CGROUP_FILES = {
 }
 
 
-class _Mount(NamedTuple):
+class Mount(NamedTuple):
     root: str  # The folder of the filesystem that is mounted.
     point: str
     kind: str
@@ -101,23 +101,27 @@ def resolve_capacity(capacity: int | Share | None, path: str) -> int:
     return max(int(min(folder, memory) * capacity.fraction), MIN_CAPACITY_BYTES)
 
 
-def filesystem_of(path: str) -> str | None:
+def mount_of(path: str) -> Mount:
     real = os.path.realpath(path) + "/"
     mounts = [mount for mount in _mounts() if real.startswith(mount.point.rstrip("/") + "/")]
-    if not mounts:
-        return None
-    # The deepest mount holds the path. Of several at one point, the last hides the others.
-    return max(reversed(mounts), key=lambda mount: len(mount.point)).kind
+    # The deepest mount holds the path. Of several at one point, the last hides the others. A chroot may list none.
+    return max(reversed(mounts), key=lambda mount: len(mount.point), default=Mount("/", "/", "", []))
+
+
+def disk_filesystem_of(path: str) -> str:
+    """Return the kind of file system that a path is on, or nothing if that is in memory or unknown."""
+    kind = mount_of(path).kind
+    return "" if kind in ("tmpfs", "ramfs") else kind
 
 
 def _read_counters(path: Path) -> dict[str, int]:
     return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}
 
 
-def _mounts() -> Iterator[_Mount]:
+def _mounts() -> Iterator[Mount]:
     for line in Path("/proc/self/mountinfo").read_text(errors="surrogateescape").split("\n")[:-1]:
         fields = line.split(" ")
-        yield _Mount(
+        yield Mount(
             root=_unescape(fields[3]),
             point=_unescape(fields[4]),
             kind=fields[-3],

@@ -5,6 +5,7 @@ import ctypes
 import mmap
 import os
 import random
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -90,6 +91,12 @@ MAX_CHECKED_MAPPINGS = 4096  # By one call of `drop_released_mappings`.
 _kept: dict[tuple[int, int], Bytes] = {}
 
 
+def max_kept_mappings() -> int:
+    """Under `ulimit -v` none are kept, since they would take the caller's address space."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    return MAX_KEPT_MAPPINGS if limit == resource.RLIM_INFINITY else 0
+
+
 def kept_mapping(file: File) -> Bytes | None:
     """Map a locked slot, and keep the mapping: faulting its pages in costs as much as copying them.
 
@@ -99,7 +106,7 @@ def kept_mapping(file: File) -> Bytes | None:
     status = file.status
     key = (status.st_dev, status.st_ino)
     if kernel.is_native:
-        kept = kernel.native.keep_mapping(file.fd, *key, status.st_size, MAX_KEPT_MAPPINGS)
+        kept = kernel.native.keep_mapping(file.fd, *key, status.st_size, max_kept_mappings())
         if kept is None:
             return None
         address, owner = kept
@@ -107,7 +114,7 @@ def kept_mapping(file: File) -> Bytes | None:
     array = _kept.get(key)
     if array is None or len(array) != status.st_size:
         _kept.pop(key, None)
-        if len(_kept) >= MAX_KEPT_MAPPINGS:
+        if len(_kept) >= max_kept_mappings():
             return None
         array = map_file(file, status.st_size)
         _kept[key] = array

@@ -20,7 +20,7 @@ from ...settings import format_size
 from ..eviction.shadow_file import Shadows
 from ..eviction.victims import Candidate, Victims
 from ..index import doubling
-from ..index.table import LOCK_TIMEOUT_SECONDS, ROW, BusyError, Field, Keys, Table
+from ..index.table import CLEARED, LOCK_TIMEOUT_SECONDS, ROW, BusyError, Field, Keys, Table
 from ..segments import syscalls
 from ..segments.directory import (
     BLOCK_NAME,
@@ -220,10 +220,12 @@ class Slots:
         return True
 
     def unpublish_in_use(self, slot: int) -> None:
-        """Unpublish a block that someone is reading. Its memory goes to a later writer."""
+        """Unpublish a block that someone is reading. `finish_clearing` frees its slot later."""
         rows = self.table.rows
         name = block_name(*rows.label_of(slot))
         rows.unindex(slot)
+        rows.stamp[slot] = CLEARED
+        self.table.header[Field.ERASING] = 1
         self.directory.unlink(name)
 
     def sweep(self) -> None:
@@ -241,7 +243,7 @@ class Slots:
                 is_orphan = BLOCK_NAME.fullmatch(name) and status.st_nlink == 1
                 is_uncharged = name == SHADOWS_NAME and not self.table.shadows_bytes
                 if is_orphan or is_uncharged or SLOT_NAME.fullmatch(name) or DRAFT_NAME.fullmatch(name):
-                    self.directory.unlink(name)
+                    self.directory.remove(name)
 
     def _link(self, locked: LockedSlot, name: str, key: Keys) -> bool:
         """Give a slot its block's name, and return False if another process was first."""

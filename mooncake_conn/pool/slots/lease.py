@@ -15,7 +15,7 @@ from ...errors import MissReason
 from ..eviction.policy import Priorities
 from ..index.table import hash_keys, namespace_key
 from ..segments import copies, segment, syscalls
-from ..segments.buffers import Blocks, pieces_of, select
+from ..segments.buffers import Blocks, select
 from ..segments.directory import UntrustedFileError, block_name
 from ..segments.file import File
 from ..segments.mapping import Bytes, map_slot
@@ -153,27 +153,56 @@ class _Lease:
         raise NotImplementedError
 
 
+def explain_miss(slots: Slots, batch: BlockBatch, *, is_corrupt: bool) -> MissReason:
+    """Return why the first block of a batch could not be read, and unpublish it if it is damaged."""
+    try:
+        with hold(slots, batch.namespace, batch.hashes[0]) as file:
+            if is_corrupt or _payload(file, batch, 0, verify=False) is None:
+                return discard(slots, batch.namespace, batch.hashes[0], file)
+    except MissError as miss:
+        return miss.reason
+    return MissReason.BUSY  # A writer has finished it since.
+
+
+def _payload(file: File, batch: BlockBatch, index: int, *, verify: bool) -> Bytes | None:
+    """Return a held block's payload, or None if it is damaged."""
+    key = segment.key_of(batch.namespace, batch.hashes[index])
+    memory = map_slot(file)
+    payload = segment.payload_of(memory, key, verify=verify)
+    if payload is None or len(payload) == batch.sizes[index]:
+        return payload
+    if segment.payload_of(memory, key, verify=True) is None:
+        return None  # Blame the caller only if the block is intact.
+    raise WrongSizeError(index, len(payload), batch.sizes[index])
+
+
 class ReadLease(_Lease):
-    """The leading blocks of a batch that are present, safe from eviction. Call one of its two methods, once."""
+    """The leading blocks of a batch that are present, safe from eviction, for a reader that uses them in place."""
 
     def __init__(self, slots: Slots, batch: BlockBatch, *, verify: bool) -> None:
         super().__init__(slots, batch)
         self._verify = verify
         self._files: list[File] = []
 
-    def copy_to(self, blocks: Blocks) -> None:
-        """Check and copy the blocks. `outcome` then says how many arrived. Ignore what the other destinations hold."""
-        held = self.batch[: len(self._files)]
-        directory = self._slots.directory
-        count = copies.read_blocks(directory, held.namespace, held.hashes, held.sizes, blocks, verify=self._verify)
-        self.outcome.num_blocks = count
-        self.outcome.num_bytes = sum(held.sizes[:count])
-        for index, payload in enumerate(self._check_from(count), count):
-            pieces_of(blocks, index).fill_from(payload)
-
     def payloads(self) -> list[Bytes]:
-        """Check the blocks, and return the leading intact ones in place. Do not write to them."""
-        return self._check_from(0)
+        """Check the blocks, and return the leading intact ones. Call this once, and do not write to them."""
+        batch = self.batch
+        checked: dict[int, Bytes | None] = {}
+
+        def check_one(index: int) -> None:
+            checked[index] = _payload(self._files[index], batch, index, verify=self._verify)
+
+        for_each(check_one, len(self._files), sum(batch.sizes[: len(self._files)]))
+        payloads = []
+        for index, file in enumerate(self._files):
+            payload = checked[index]
+            if payload is None:
+                self.outcome.reason = discard(self._slots, batch.namespace, batch.hashes[index], file)
+                break
+            payloads.append(payload)
+        self.outcome.num_blocks = len(payloads)
+        self.outcome.num_bytes = sum(map(len, payloads))
+        return payloads
 
     def _lock(self) -> None:
         batch = self.batch
@@ -185,35 +214,6 @@ class ReadLease(_Lease):
                 self._files.append(file or self._held.enter_context(hold(self._slots, batch.namespace, block_hash)))
         except MissError as miss:
             self.outcome.reason = miss.reason
-
-    def _check_from(self, start: int) -> list[Bytes]:
-        batch = self.batch
-        indices = range(start, len(self._files))
-        intact: dict[int, Bytes] = {}
-
-        def check_one(offset: int) -> None:
-            payload = self._checked_payload(indices[offset])
-            if payload is not None:
-                intact[indices[offset]] = payload
-
-        for_each(check_one, len(indices), sum(batch.sizes[start : indices.stop]))
-        for index in indices:
-            if index not in intact:
-                self.outcome.reason = discard(self._slots, batch.namespace, batch.hashes[index], self._files[index])
-                break
-            if len(intact[index]) != batch.sizes[index]:
-                raise WrongSizeError(index, len(intact[index]), batch.sizes[index])
-            self.outcome.num_blocks += 1
-            self.outcome.num_bytes += batch.sizes[index]
-        return [intact[index] for index in range(start, self.outcome.num_blocks)]
-
-    def _checked_payload(self, index: int) -> Bytes | None:
-        key = segment.key_of(self.batch.namespace, self.batch.hashes[index])
-        memory = map_slot(self._files[index])
-        payload = segment.payload_of(memory, key, verify=self._verify)
-        if payload is not None and len(payload) != self.batch.sizes[index]:
-            return segment.payload_of(memory, key, verify=True)  # Blame the caller only if the block is intact.
-        return payload
 
 
 class SegmentLease:
@@ -304,6 +304,7 @@ class WriteLease(_Lease):
 
     def _lock(self) -> None:
         slots = self._slots
+        slots.directory.prepare_links()
         missing = self._missing_blocks()
         slot_sizes = {size: segment.slot_bytes(size) for size in set(self.batch.sizes)}
         sizes = [slot_sizes[self.batch.sizes[index]] for index in missing]

@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...pool.segments.directory import BLOCK_NAME
 from ...pool.segments.file import File
+from ...pool.segments.limits import mount_of
 from ...settings import Share, TierUrl, format_size, parse_size
 from ..base import Batching, Buffer, Context, Tier, TierError
-from ..blocks import PREFIX
+from ..blocks import KEY, PREFIX
 
 DEFAULT_CAPACITY = "10%"
 EVICT_TO = 0.9  # The share of the capacity that eviction leaves. It lists the whole folder, so it must be rare.
@@ -28,6 +28,8 @@ STALE_DRAFT_SECONDS = 600
 MAX_FILE_BYTES = 1 << 33
 _DISK_BLOCK_BYTES = 4096
 _GONE = (errno.ENOENT, errno.ESTALE)  # NFS gives the second for a file that another host has deleted.
+# These are one file's fault. EIO is more often the whole mount's, and must not get good blocks deleted.
+_UNREADABLE = (errno.EACCES, errno.EPERM, errno.EISDIR, errno.ELOOP)
 
 
 class _BlockFile(NamedTuple):
@@ -63,6 +65,7 @@ class FolderTier(Tier):
         self._usage = os.path.join(self._root, "usage")
         self._file_mode = 0o600 if context.group is None else 0o660
         self._has_counted = False
+        self._mount_point: str | None = None  # Of the folder, when it was first found.
         self._large_write = threading.Lock()
         num_writers = min(MAX_WRITERS, len(os.sched_getaffinity(0)))
         self.batching = Batching(num_writers=num_writers, min_load_into_bytes=MIN_LOAD_INTO_BYTES)
@@ -75,6 +78,7 @@ class FolderTier(Tier):
                 return  # No engine has used it yet.
             raise TierError(f"there is no folder {self._root}, which an engine creates. Check the path and the mount")
         status = os.stat(self._root)
+        self._mount_point = self._mount_point or mount_of(self._root).point
         if self.context.group is None:
             is_ours = not status.st_mode & stat.S_IWGRP and self._is_own_user(status.st_uid)
         else:
@@ -135,6 +139,8 @@ class FolderTier(Tier):
     def _make_folder(self, path: str) -> None:
         if os.path.isdir(path):
             return
+        if self._mount_point and not mount_of(path).point.startswith(self._mount_point):
+            raise TierError(f"{self._mount_point} is no longer mounted. Mount it again")
         parent = os.path.dirname(path)
         if not os.path.lexists(parent):
             self._make_folder(parent)
@@ -162,9 +168,16 @@ class FolderTier(Tier):
 
     @staticmethod
     def _read(path: str) -> Buffer | None:
-        with _unless_gone(), open(path, "rb", buffering=0) as file:
-            return file.readall() if os.fstat(file.fileno()).st_size <= MAX_FILE_BYTES else b""
-        return None
+        """Return no bytes for a file that cannot be read. The mover then deletes it as damaged."""
+        try:
+            with open(path, "rb", buffering=0) as file:
+                return file.readall() if os.fstat(file.fileno()).st_size <= MAX_FILE_BYTES else b""
+        except OSError as error:
+            if error.errno in _GONE:
+                return None
+            if error.errno in _UNREADABLE and os.path.lexists(path):
+                return b""
+            raise
 
     def _write(self, blocks: Mapping[str, memoryview], capacity: int) -> None:
         self._make_folder(self._drafts)
@@ -254,7 +267,7 @@ class FolderTier(Tier):
     def _block_files(self) -> Iterator[os.DirEntry[str]]:
         for folder in _entries(self._root):
             if len(folder.name) == 2 and folder.is_dir(follow_symlinks=False):
-                yield from (entry for entry in _entries(folder.path) if BLOCK_NAME.fullmatch(entry.name))
+                yield from (entry for entry in _entries(folder.path) if KEY.fullmatch(entry.name))
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 from ...settings import TierUrl
@@ -60,8 +61,10 @@ class S3Tier(Tier):
             region = self.url.options.get("region") or os.environ.get("AWS_REGION")  # botocore ignores this variable.
             # obstore reads the environment too, and would prefer AWS_ENDPOINT_URL_S3 to a plain `endpoint`.
             config = {"aws_endpoint_url_s3": endpoint, "region": region or session.get_config_variable("region")}
-            self._reader = self._open(config, credentials, self.url.timeout)
-            self._writer = self._open(config, credentials, max(WRITE_SECONDS, self.url.timeout))
+            bundle = session.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE")
+            trust = {"root_certificate": _read_bundle(bundle)} if bundle else {}
+            self._reader = self._open(config, trust, credentials, self.url.timeout)
+            self._writer = self._open(config, trust, credentials, max(WRITE_SECONDS, self.url.timeout))
             self._reader.list_with_delimiter("probe")  # A missing bucket would otherwise pass for a missing block.
 
     def contains(self, keys: Sequence[str]) -> list[bool]:
@@ -92,7 +95,7 @@ class S3Tier(Tier):
                     count += len(keys)
         return count
 
-    def _open(self, config: Mapping[str, Any], credentials: Any, seconds: float) -> Any:
+    def _open(self, config: Mapping[str, Any], trust: Mapping[str, bytes], credentials: Any, seconds: float) -> Any:
         from obstore.store import S3Store
 
         def provide() -> Any:
@@ -106,7 +109,7 @@ class S3Tier(Tier):
             self.url.host,
             prefix=self._prefix,
             credential_provider=provide,
-            client_options={"timeout": timeout, "connect_timeout": timeout, "allow_http": True},
+            client_options={"timeout": timeout, "connect_timeout": timeout, "allow_http": True, **trust},
             retry_config={"max_retries": 2, "retry_timeout": timeout / 2},
             **{name: value for name, value in config.items() if value},
         )
@@ -134,7 +137,16 @@ class S3Tier(Tier):
             code = re.search(r"<Code>(\w+)</Code>", whole)
             text = f"the server says {code[1]}" if code else re.split(r"[<\n]", whole)[0] or type(error).__name__
             hint = next((hint for word, hint in _HINTS.items() if word in text), "Check that the server is up")
+            if "InvalidCertificate" in whole:
+                hint = "Its certificate is not trusted. For a private CA, name its file in AWS_CA_BUNDLE"
             raise TierError(f"{text.rstrip('. ')}. {hint}") from None
+
+
+def _read_bundle(path: str) -> bytes:
+    try:
+        return Path(path).expanduser().read_bytes()
+    except OSError as error:
+        raise TierError(f"the CA bundle {path} cannot be read ({error.strerror}). Correct AWS_CA_BUNDLE") from None
 
 
 def _configured_endpoint(session: Any) -> str | None:

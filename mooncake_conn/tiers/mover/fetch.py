@@ -191,11 +191,11 @@ class Fetch:
     @contextlib.contextmanager
     def _lock_hit(self, end: int) -> Iterator[None]:
         """Wait while another mover of this pool copies the same hit. It may be stopped, so it gets half of the time."""
-        byte = locks.fetch_byte(self._chain.keys.item(end - 1))
         began_at = time.monotonic()
         with contextlib.ExitStack() as held:
             with self._store.attempt() as slots:
                 if slots:
+                    byte = locks.fetch_byte(slots.table, self._request.hashes[end - 1])
                     table = held.enter_context(slots.directory.open(TABLE_NAME))
                     while not locks.try_lock(table, byte) and time.monotonic() < (began_at + self.deadline) / 2:
                         time.sleep(LOCK_POLL_SECONDS)

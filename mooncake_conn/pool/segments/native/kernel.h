@@ -134,8 +134,9 @@ struct block {
     size_t size; // Of the payload, and of the pieces together.
     const struct piece *pieces;
     ssize_t row;
+    bool is_corrupt; // Set by a read that fails the checksum.
 };
 
-bool read_block(const struct directory *directory, const struct block *block, bool verify, size_t max_mappings);
+bool read_block(const struct directory *directory, struct block *block, bool verify, size_t max_mappings);
 // Return zero or an errno.
 int write_block(int fd, const struct block *block, uint64_t nonce, size_t max_mappings);

@@ -250,7 +250,8 @@ static PyObject *read_blocks(PyObject *module, PyObject *arguments) {
         PyThreadState *thread = release_gil_for(effort);
         size_t count = for_each(read_one, &reading, blocks->count, effort);
         retake_gil(thread);
-        result = PyLong_FromSize_t(count);
+        bool is_corrupt = count < blocks->count && blocks->each[count].is_corrupt;
+        result = Py_BuildValue("nO", (Py_ssize_t)count, is_corrupt ? Py_True : Py_False);
     }
     release_blocks(blocks);
     return result;
@@ -321,7 +322,8 @@ static bool allocate_one(void *context, size_t index) {
     struct slot *slots = context;
     struct stat status;
     return !fstat(slots[index].fd, &status) && !status.st_size &&
-           !posix_fallocate(slots[index].fd, 0, slots[index].number);
+           !posix_fallocate(slots[index].fd, 0, slots[index].number) &&
+           !ftruncate(slots[index].fd, slots[index].number); // File.allocate says why.
 }
 
 static PyObject *allocate(PyObject *module, PyObject *arguments) {

@@ -3,7 +3,6 @@
 #include "kernel.h"
 
 #include <errno.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -133,19 +132,19 @@ static bool read_exactly(int fd, const struct mapping *mapping, void *to, size_t
 }
 
 static bool scatter_from_descriptor(int fd, struct cursor *cursor, struct hasher *hasher, size_t length) {
-    uint8_t *buffer = aligned_alloc(STRIPE_BYTES, READ_BYTES);
-    bool is_whole = buffer;
+    // With malloc, each helper would get an arena, which keeps 64 MiB of the caller's address space.
+    _Alignas(STRIPE_BYTES) uint8_t buffer[READ_BYTES];
+    bool is_whole = true;
     for (size_t done = 0; is_whole && done < length; done += READ_BYTES) {
         size_t step = smaller(length - done, READ_BYTES);
         is_whole = read_exactly(fd, NULL, buffer, step, sizeof(struct header) + done);
         if (is_whole)
             scatter(cursor, hasher, buffer, step);
     }
-    free(buffer);
     return is_whole;
 }
 
-static bool read_locked(int fd, const struct mapping *mapping, const struct block *block, bool verify) {
+static bool read_locked(int fd, const struct mapping *mapping, struct block *block, bool verify) {
     struct key key = key_of(block);
     struct header header;
     struct trailer trailer;
@@ -167,12 +166,13 @@ static bool read_locked(int fd, const struct mapping *mapping, const struct bloc
     else
         is_whole = scatter_from_descriptor(fd, &cursor, hasher, block->size);
     fence_stores();
-    return is_whole && (!hasher || hasher_finish(hasher) == trailer.checksum);
+    block->is_corrupt = is_whole && hasher && hasher_finish(hasher) != trailer.checksum;
+    return is_whole && !block->is_corrupt;
 }
 
-bool read_block(const struct directory *directory, const struct block *block, bool verify, size_t max_mappings) {
-    char name[2 * (NAMESPACE_BYTES + MAX_HASH_BYTES) + 2];
-    char *end = append_hex(name, block->namespace, NAMESPACE_BYTES);
+bool read_block(const struct directory *directory, struct block *block, bool verify, size_t max_mappings) {
+    char name[sizeof "blocks/." + 2 * (NAMESPACE_BYTES + MAX_HASH_BYTES)] = "blocks/";
+    char *end = append_hex(name + strlen(name), block->namespace, NAMESPACE_BYTES);
     *end++ = '.';
     *append_hex(end, block->hash, block->hash_bytes) = '\0';
 

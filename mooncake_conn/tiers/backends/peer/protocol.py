@@ -13,9 +13,9 @@ import cbor2
 
 from ....errors import printable
 from ....identity import MAX_FACTS_BYTES, Fixes, differences
-from ....pool.segments.directory import BLOCK_NAME
 from ....settings import Address
 from ...base import TierError, require_extra
+from ...blocks import KEY
 
 if TYPE_CHECKING:
     import zmq
@@ -60,7 +60,7 @@ def decode(frame: bytes) -> Message:
                 "(run the same release of mooncake-conn)"
             )
         case [int(), str(kind), bytes(identity), bytes(data), list(keys)]:
-            if len(keys) <= MAX_KEYS and all(isinstance(key, str) and BLOCK_NAME.fullmatch(key) for key in keys):
+            if len(keys) <= MAX_KEYS and all(isinstance(key, str) and KEY.fullmatch(key) for key in keys):
                 return Message(kind, identity, data, tuple(keys))
     raise MessageError("the message is not of this protocol")
 

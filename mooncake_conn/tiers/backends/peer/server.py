@@ -14,7 +14,7 @@ from ....counters import Counters
 from ....errors import FaultLog, logger, printable
 from ....identity import Fixes, differences, encode_facts
 from ....pool.admin.records import read_records
-from ....pool.segments.directory import TABLE_NAME
+from ....pool.segments.directory import LINKS_NAME, TABLE_NAME
 from ....pool.segments.file import File
 from ....pool.store import Store
 from ....settings import Address
@@ -113,7 +113,7 @@ class PeerServer:
         if message.identity not in self._identities:
             return [Message("refused").encode()]  # Its next hello brings the reason to both logs.
         if message.kind == "contains":
-            flags = bytes(map(self._store.directory.exists, message.keys))
+            flags = bytes(self._store.directory.exists(f"{LINKS_NAME}/{key}") for key in message.keys)
             return [Message("ok", data=flags).encode()]
         return self._load(message.keys)
 
@@ -159,8 +159,7 @@ class PeerServer:
         with contextlib.suppress(OSError):
             for record in read_records(self._store.attach()):
                 if isinstance(record.facts, dict):
-                    # The records of older releases have no fixes.
-                    known.append(_Identity(record.facts, record.fixes or self._context.fixes))
+                    known.append(_Identity(record.facts, record.fixes))
         self._identities = {hashlib.sha256(encode_facts(each.facts)).digest(): each for each in known if each.facts}
 
     def _refuse(self, kind: str, who: str, reason: str) -> None:

@@ -23,7 +23,7 @@ def test_the_cached_prefix_ends_where_the_prompt_departs(cli, pool):
     _, hashes = fill(pool, "llama")
     text = cli("hash", *range(70), *range(90))
     assert hashes[3].hex() in text and hashes[4].hex() not in text
-    assert text.splitlines()[-1].split()[1:] == ["llama", "sha256", "16", "64"]
+    assert text.splitlines()[4].split()[1:] == ["llama", "sha256", "16", "64"]
 
 
 def test_each_model_is_looked_up_with_its_own_hashing_and_groups(cli, pool, join):
@@ -67,6 +67,13 @@ def test_a_model_that_hashes_otherwise_is_named_once_with_its_flags(cli, join, a
     join({ALGORITHM_FACT: algorithm}, hash_block_size=128)
     prompts = str([list(range(300))] * 2)
     text = cli("hash", text=prompts)
-    assert text.count("does not use the hashes above") == 1 and text.endswith(f"give {flags}.\n")
+    assert text.count("does not use the hashes below") == 1 and f"give {flags}.\n" in text
     text = cli("hash", *flags.split(), text=prompts)
     assert block_hashes(range(300), 128, algorithm)[1].hex() in text and "does not use" not in text
+
+
+def test_a_long_prompt_whose_model_has_another_block_size_gets_the_answer_first_in_a_screenful(cli, join):
+    join(hash_block_size=128)
+    text = cli("hash", *range(1100))
+    assert len(text.splitlines()) <= 24
+    assert text.index("--block-size 128") < text.index(block_hashes(range(16))[0].hex())
