@@ -37,6 +37,17 @@ groups:
           summary: "{{ $labels.instance }} has asked the pool for a million tokens in an hour, and got none."
           description: If its prompts share prefixes, run `mooncake-conn doctor` on its host.
 
+      - alert: MooncakeConnPoolOverloaded
+        expr: >
+          vllm:mooncake_conn_pool_hit_rate{capacity_ratio="8"}
+          - ignoring (capacity_ratio) vllm:mooncake_conn_pool_hit_rate{capacity_ratio="1"} >= 0.15
+          and ignoring (capacity_ratio) rate(vllm:mooncake_conn_pool_evictions_total[15m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The pool of {{ $labels.instance }} loses {{ $value | humanizePercentage }} of the tokens for lack of room."
+          description: "`mooncake-conn doctor` on its host names the size that would end this."
+
       - alert: MooncakeConnBlocksDamaged
         expr: increase(vllm:mooncake_conn_failed_loads_total{reason=~"damaged|untrusted|error"}[15m]) > 0
         labels: {severity: warning}

@@ -26,6 +26,7 @@ from .inspect import (
     typed,
 )
 from .output import MAX_TEXT, conclude, console, counted, say
+from .sizing import read_sizing
 from .tiers import check_tiers, given_tiers
 
 MARGIN = len("problem  ")
@@ -97,6 +98,7 @@ def _examine(settings: Settings, tiers: Sequence[TierUrl], *, is_named: bool) ->
                 growth_bytes = max(growth_bytes, slots.table.capacity - slots.table.used_bytes)
                 yield from _check_owners(store.directory)
                 yield from _check_capacity(each, slots, models)
+                yield from _check_overload(each, slots)
         except UntrustedFileError as error:
             # Other users' pools are no fault, unless this one needs their name.
             yield Finding("problem" if each.pool == settings.pool else "note", "permissions", str(error))
@@ -207,6 +209,16 @@ def _check_capacity(settings: Settings, slots: Slots, models: Sequence[Model]) -
             )
             fix = f"Run {settings.command('resize SIZE')} with room for many blocks, and raise the engines' 'capacity'."
             yield Finding("problem", "capacity", text, fix)
+
+
+def _check_overload(settings: Settings, slots: Slots) -> Iterator[Finding]:
+    sizing = read_sizing(slots, settings)
+    if sizing["overloaded"]:
+        text = (
+            f"Pool {settings.pool} is overloaded: the prompts that return need more than its "
+            f"{format_size(slots.table.capacity)}, so only {sizing['recent_hit_rate']:.0%} of the tokens hit."
+        )
+        yield Finding("problem", "overload", text, sizing["sizing_advice"])
 
 
 def _check_owners(directory: Directory) -> Iterator[Finding]:

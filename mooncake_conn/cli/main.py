@@ -130,6 +130,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--bytes-per-token", type=_bytes, metavar="SIZE", help="the model's KV per token, such as 128KiB")
     add("--capacity", type=_bytes, nargs="+", default=[], metavar="SIZE", help="capacities to try, as memory")
     add("--blocks", type=_count, nargs="+", default=[], metavar="COUNT", help="capacities to try, in blocks")
+    add("--users", type=_count, metavar="COUNT", help="run so many of the trace's sessions at once")
     add("--plot", type=lambda text: Path(text).expanduser(), metavar="FILE", help="save a .png, .svg or .pdf")
     return parser
 

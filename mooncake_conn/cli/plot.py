@@ -26,6 +26,7 @@ def draw(report: dict[str, Any], path: Path) -> None:
         markersize=4,
         label="Plain LRU",
     )
+    axes.plot(sizes, [point["optimal_hit_rate"] for point in points], "^:", color="green", label="Best possible")
     axes.set(xscale="log", ylim=(0, best * 1.1 or 1), ylabel="Hit rate (share of blocks)")
     axes.set(
         title=f"Hit rate against capacity, {report['requests']:,} requests",

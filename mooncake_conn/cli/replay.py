@@ -10,7 +10,8 @@ import numpy as np
 from ..pool.index.table import MAX_SLOTS
 from ..settings import Settings, format_size
 from .output import CommandError, conclude, console, counted, progress_bar, say, table, warn
-from .simulation import lru_hits, pool_hits
+from .sessions import overlap
+from .simulation import lru_hits, optimal_hits, pool_hits
 from .traces import read_trace
 
 ENOUGH = 0.9  # Of the hits that unlimited memory would give.
@@ -22,7 +23,14 @@ def replay(options: Namespace, _: Settings) -> int:
         _check_plot(options.plot)
     if options.capacity and not options.bytes_per_token:
         raise CommandError("--capacity needs --bytes-per-token, such as 128KiB. Or give capacities in --blocks.")
-    block_size, requests = read_trace(options.trace, options.block_size)
+    block_size, requests, turns = read_trace(options.trace, options.block_size)
+    num_sessions = len({turn.session for turn in turns})
+    if options.users:
+        if num_sessions == len(turns):
+            raise CommandError("--users needs sessions of several turns: conversations, or rows with a session_id.")
+        if options.users > num_sessions:
+            warn(f"The trace has only {counted(num_sessions, 'session')}, so no more users than that are at work.")
+        requests = [requests[index] for index in overlap(turns, options.users)]
     if options.block_size not in (None, block_size):
         warn(f"--block-size {options.block_size} is ignored, because the trace has its own block_size of {block_size}.")
     block_bytes = options.bytes_per_token and options.bytes_per_token * block_size
@@ -42,9 +50,11 @@ def replay(options: Namespace, _: Settings) -> int:
         for capacity in capacities:
             hits = best_hits
             plain_hits = best_hits
+            most_hits = best_hits
             if capacity < num_distinct:
                 hits = pool_hits(bar.track(requests, description=f"Replaying at {capacity:,} blocks"), capacity)
                 plain_hits = lru_hits(requests, capacity)
+                most_hits = optimal_hits(requests, capacity)
             point = {
                 "blocks": capacity,
                 "tokens": capacity * block_size,
@@ -52,10 +62,13 @@ def replay(options: Namespace, _: Settings) -> int:
                 "hit_blocks": hits,
                 "hit_rate": hits / num_blocks,
                 "lru_hit_rate": plain_hits / num_blocks,
+                "optimal_hit_rate": most_hits / num_blocks,
             }
             points.append(point)
     report: dict[str, Any] = {
         "requests": len(requests),
+        "sessions": num_sessions,
+        "users": options.users,
         "block_size": block_size,
         "blocks": num_blocks,
         "distinct_blocks": num_distinct,
@@ -101,16 +114,18 @@ def _show(report: dict[str, Any]) -> None:
     blocks = f"{counted(report['blocks'], 'block')} of {report['block_size']} tokens"
     requests = counted(report["requests"], "request")
     say(f"{requests} ask for {blocks}, {report['distinct_blocks']:,} of them distinct.")
+    if not report["users"] and 1 < report["sessions"] < report["requests"]:
+        say(f"Its {report['sessions']:,} sessions run in the file's order. Give --users N to have N run at once.")
     has_bytes = bool(points[0]["bytes"])
     rows = []
     for point in points:
         row = [f"{point['blocks']:,}", f"{point['tokens']:,}"]
         if has_bytes:
             row.append(format_size(point["bytes"]))
-        row += [f"{point['hit_rate']:.1%}", f"{point['lru_hit_rate']:.1%}"]
+        row += [f"{point[name]:.1%}" for name in ("hit_rate", "lru_hit_rate", "optimal_hit_rate")]
         rows.append(row)
     memory = [">Memory"] if has_bytes else []
-    console.print("", table([">Blocks", ">Tokens", *memory, ">Hit rate", ">Plain LRU"], rows), "")
+    console.print("", table([">Blocks", ">Tokens", *memory, ">Hit rate", ">Plain LRU", ">Best possible"], rows), "")
     if not best:
         say("No prefix of this trace repeats, so no capacity gives a hit.")
         return

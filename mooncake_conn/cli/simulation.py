@@ -1,32 +1,32 @@
-"""Counts a trace's hits at one capacity: under the pool's eviction, and under plain LRU."""
+"""Counts a trace's hits at one capacity: under the pool's eviction, under plain LRU, and at best."""
 
+import heapq
 import tempfile
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from ..identity import namespace_digest
-from ..pool.eviction.policy import Chain
-from ..pool.eviction.shadow_file import Demand, Shadows
+from ..pool.eviction.chain import Chain, Demand
+from ..pool.eviction.policy import Policy
 from ..pool.eviction.victims import Victims
 from ..pool.index.table import Keys, Table, namespace_key
 from ..pool.segments.directory import Directory
-from ..pool.slots.lease import MAX_LEASE_BLOCKS
 from ..settings import MAX_CAPACITY_BYTES, Settings
 
 FACTS = "replay"
 _NAMESPACE = namespace_digest(FACTS)
 
 
-class _BodilessPool:
+class _SimulatedPool:
     """A real table, ranked and evicted by the pool's own code, whose slots have no files."""
 
     def __init__(self, folder: str, capacity_blocks: int) -> None:
-        directory = Directory(Settings(directory=folder))
-        self._table = Table.open(directory, MAX_CAPACITY_BYTES)
-        self._shadows = Shadows(directory, self._table, lambda _: capacity_blocks)
-        self._victims = Victims(self._table, self._shadows)
+        self._table = Table.open(Directory(Settings(directory=folder)), MAX_CAPACITY_BYTES)
+        self._policy = Policy(self._table)
+        self._victims = Victims(self._policy)
+        self._block_bytes = MAX_CAPACITY_BYTES / capacity_blocks
         self._num_free = capacity_blocks
         self._key = namespace_key(_NAMESPACE)
         record = self._grow()  # A pool's first row describes its model.
@@ -34,36 +34,37 @@ class _BodilessPool:
         self._table.rows.publish(record, int(self._key))
 
     def serve(self, keys: Keys) -> int:
-        """Store a request's blocks, and return how many of the leading ones were present."""
+        """Store a request's blocks as `put` does, and return how many of the leading ones were present."""
         chain = Chain(_NAMESPACE)
         chain.keys = keys
         chain.use(self._table)
-        missing: list[int] = np.flatnonzero(chain.refresh(self._table, _NAMESPACE) < 0).tolist()
-        self._shadows.note(chain, int(self._key), range(len(keys)), 1, Demand(0, len(keys), 1))
-        tick, stamps = chain.priorities()
-        row_keys = (keys ^ self._key).tolist()
-        for start in range(0, len(missing), MAX_LEASE_BLOCKS):
-            batch = missing[start : start + MAX_LEASE_BLOCKS]
-            claimed = list(zip(batch, self._claims(tick), strict=False))
+        chain.record(self._policy, self._block_bytes, Demand(0, 1))
+        (missing,) = (chain.refresh(self._table, [_NAMESPACE]) < 0).nonzero()
+        self._policy.density.update_if_due()
+        slots = self._acquire(len(missing), chain.request)
+        if slots:
+            stored = missing[: len(slots)]
             rows = self._table.rows
-            for position, slot in claimed:
-                rows.stamp[slot] = stamps[position]
-                rows.tick[slot] = tick
-                rows.publish(slot, row_keys[position])
-            if len(claimed) < len(batch):
-                break
-        return missing[0] if missing else len(keys)
+            rows.priority[slots] = chain.priorities(stored.tolist()).values
+            rows.tick[slots] = chain.request
+            rows.publish_all(slots, keys[stored] ^ self._key)
+        chain.pin(self._policy, is_grace=True)
+        return int(missing[0]) if len(missing) else len(keys)
 
-    def _claims(self, tick: int) -> Iterator[int]:
-        while self._num_free:
-            self._num_free -= 1
-            yield self._grow()
+    def _acquire(self, count: int, tick: int) -> list[int]:
+        slots = [self._grow() for _ in range(min(count, self._num_free))]
+        self._num_free -= len(slots)
         rows = self._table.rows
-        for slot, stamp in self._victims.candidates(tick):
-            if rows.key.item(slot) and rows.stamp.item(slot) == stamp and rows.tick.item(slot) < tick:
-                rows.unindex(slot)
-                rows.tick[slot] = tick
-                yield slot
+        rows.tick[slots] = tick
+        if len(slots) < count:
+            for slot, version in self._victims.candidates(tick, count - len(slots)):
+                if rows.version(slot) == version and rows.tick.item(slot) < tick:
+                    rows.key[slot] = 0
+                    rows.tick[slot] = tick
+                    slots.append(slot)
+                    if len(slots) == count:
+                        break
+        return slots
 
     def _grow(self) -> int:
         while True:
@@ -76,7 +77,7 @@ class _BodilessPool:
 
 def pool_hits(requests: Iterable[Keys], capacity_blocks: int) -> int:
     with tempfile.TemporaryDirectory(prefix="mooncake-conn-replay-") as folder:
-        return sum(map(_BodilessPool(folder, capacity_blocks).serve, filter(len, requests)))
+        return sum(map(_SimulatedPool(folder, capacity_blocks).serve, filter(len, requests)))
 
 
 def lru_hits(requests: Iterable[Keys], capacity_blocks: int) -> int:
@@ -91,4 +92,30 @@ def lru_hits(requests: Iterable[Keys], capacity_blocks: int) -> int:
             cache.move_to_end(key)
         while len(cache) > capacity_blocks:
             cache.popitem(last=False)
+    return num_hits
+
+
+def optimal_hits(requests: Sequence[Keys], capacity_blocks: int) -> int:
+    """Count the hits of Belady's policy, which knows the future: it drops the block whose next use is furthest off."""
+    keys = np.concatenate(requests)
+    order = np.argsort(keys, kind="stable")
+    is_repeated = keys[order[1:]] == keys[order[:-1]]
+    next_uses = np.zeros(len(keys), np.int64)
+    next_uses[order[:-1][is_repeated]] = order[1:][is_repeated]
+    # A block is known by the place of its next use. The heap also has past places, which never come to its top.
+    held: set[int] = set()
+    furthest: list[int] = []
+    num_hits = 0
+    start = 0
+    for request in requests:
+        stop = start + len(request)
+        num_held = len(held)
+        held.difference_update(range(start, stop))
+        num_hits += num_held - len(held)
+        for place in filter(None, next_uses[start:stop].tolist()):
+            held.add(place)
+            heapq.heappush(furthest, -place)
+        while len(held) > capacity_blocks:
+            held.remove(-heapq.heappop(furthest))
+        start = stop
     return num_hits

@@ -1,43 +1,42 @@
-"""For `status`: what the pool would hit at other capacities, and what to do about that."""
+"""For `status` and `doctor`: what the pool would hit at other capacities, and what to do about that."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from rich.console import RenderableType
 
 from ..errors import printable
-from ..pool.eviction.shadow_caches import CAPACITY_RATIOS, OWN_SIZE
-from ..pool.eviction.shadow_file import shadows_bytes
+from ..pool.eviction.hit_density import CAPACITY_RATIOS, OWN_SIZE, Sizing
 from ..pool.slots.allocator import Slots
 from ..settings import Settings, format_size
-from .output import MAX_TEXT, counted
+from .output import MAX_TEXT
 
-MIN_REQUESTS = 50
-LEAST_GAIN = 0.02  # Less of the hit rate than this is not worth memory, and may be the sample's luck.
+MIN_REQUESTS = 100
+NEAR = 0.02  # A smaller difference of hit rates may be an error of the estimate.
+LEAST_GAIN = 0.05  # Less of the hit rate than this is not worth twice the memory.
+OVERLOAD_GAIN = 0.15  # examples/alerts.yml has this too.
+
 _NAMES = dict(zip(CAPACITY_RATIOS, ("A quarter of", "Half", "", "Twice", "Four times"), strict=True))
 
 
 def read_sizing(slots: Slots, settings: Settings) -> dict[str, Any]:
-    """Return a pool's fields `sizing` and `sizing_advice`. The hit rates are None while they are not known."""
-    capacity = slots.table.capacity
-    caches = slots.shadows.read()
-    rates: Sequence[float | None] = [None] * len(CAPACITY_RATIOS)
-    if not shadows_bytes(capacity):
-        advice = "The pool is too small to measure what more memory would hit."
-    elif caches is None:
-        advice = "The pool's shadow caches cannot be read now, so there is no sizing."
-    elif caches.num_requests < MIN_REQUESTS:
-        advice = "The pool has seen too little traffic for sizing, which needs about 100 requests."
-    elif not caches.has_filled:
-        rates = caches.hit_rates()
-        # The pool itself may be full, of blocks from before the caches started.
-        seen = counted(caches.num_requests, "request")
-        advice = f"Keep this capacity for now: the last {seen} all fit in it, so more would not have helped."
-    else:
-        rates = caches.hit_rates()
-        advice = _recommend(caches.hit_rates(), capacity, settings)
-    sizing = [{"capacity_ratio": ratio, "hit_rate": rate} for ratio, rate in zip(CAPACITY_RATIOS, rates, strict=True)]
-    return {"sizing": sizing, "sizing_advice": advice}
+    """Return a pool's recent hit rate, and its sizing. The rates are None while they are not known."""
+    sizing = slots.policy.density.sizing()
+    report = {
+        "recent_requests": sizing.num_requests if sizing else 0,
+        "recent_hit_rate": sizing.hit_rate if sizing else None,
+        "sizing": [{"capacity_ratio": ratio, "hit_rate": None} for ratio in CAPACITY_RATIOS],
+        "sizing_advice": f"The pool has seen too little traffic for sizing, which needs {MIN_REQUESTS} requests.",
+        "overloaded": False,
+    }
+    if not sizing or sizing.num_requests < MIN_REQUESTS:
+        return report
+    points = zip(CAPACITY_RATIOS, sizing.hit_rates, strict=True)
+    return report | {
+        "sizing": [{"capacity_ratio": ratio, "hit_rate": rate} for ratio, rate in points],
+        "sizing_advice": _recommend(sizing, slots.table.capacity, settings),
+        "overloaded": sizing.best_hit_rate - sizing.hit_rate >= OVERLOAD_GAIN,
+    }
 
 
 def draw_sizing(pool: dict[str, Any]) -> Iterator[RenderableType]:
@@ -46,22 +45,34 @@ def draw_sizing(pool: dict[str, Any]) -> Iterator[RenderableType]:
     if points[OWN_SIZE]["hit_rate"] is not None:
         sizes = [format_size(int(pool["capacity_bytes"] * point["capacity_ratio"])) for point in points]
         sizes[OWN_SIZE] += " (now)"
-        rates = [f"{point['hit_rate']:.0%}".rjust(len(size)) for point, size in zip(points, sizes, strict=True)]
+        rates = [f"{point['hit_rate']:.1%}".rjust(len(size)) for point, size in zip(points, sizes, strict=True)]
         yield "At a capacity of  " + "  ".join(sizes)
         yield "it would hit      " + "  ".join(rates)
+    if pool["overloaded"]:
+        yield "Overloaded: the prompts that return need more than the pool holds."
     yield printable(pool["sizing_advice"], MAX_TEXT)
 
 
-def _recommend(rates: list[float], capacity: int, settings: Settings) -> str:
-    """Name the least capacity that hits about as often as the largest."""
-    if max(rates) < LEAST_GAIN:
-        return "Hardly any prompt would hit even with four times the memory, so do not add any."
-    best = next(index for index, rate in enumerate(rates) if rate > max(rates) - LEAST_GAIN)
-    if best == OWN_SIZE or (best > OWN_SIZE and rates[best] < rates[OWN_SIZE] + LEAST_GAIN):
-        return "Keep this capacity: more memory would gain little."
-    ratio = CAPACITY_RATIOS[best]
-    resize = settings.command(f"resize {format_size(int(capacity * ratio)).replace(' ', '')}")
-    if best < OWN_SIZE:
-        return f"{_NAMES[ratio]} the memory would hit about as often. To free the rest, run {resize}."
-    change = f"from {rates[OWN_SIZE]:.0%} to {rates[best]:.0%}"
-    return f"{_NAMES[ratio]} the memory would raise the hit rate {change}. If the host has it, run {resize}."
+def _recommend(sizing: Sizing, capacity: int, settings: Settings) -> str:
+    """Name the least capacity that hits about as often as any would."""
+
+    def resize(ratio: float) -> str:
+        return settings.command(f"resize {format_size(int(capacity * ratio)).replace(' ', '')}")
+
+    def enlarge(name: str, ratio: float, rate: float) -> str:
+        change = f"from {sizing.hit_rate:.0%} to {rate:.0%}"
+        return f"{name} the memory would raise the hit rate {change}. If the host has it, run {resize(ratio)}."
+
+    rates = sizing.hit_rates
+    if sizing.best_hit_rate < NEAR:
+        return "Hardly any prompt would hit even with several times the memory, so do not add any."
+    if sizing.best_hit_rate - rates[-1] >= 2 * LEAST_GAIN:
+        return enlarge("About eight times", 8, sizing.best_hit_rate)
+    least = next(index for index, rate in enumerate(rates) if rate > rates[-1] - NEAR)
+    ratio = CAPACITY_RATIOS[least]
+    if least < OWN_SIZE:
+        return f"{_NAMES[ratio]} the memory would hit about as often. To free the rest, run {resize(ratio)}."
+    for index in range(least, OWN_SIZE, -1):
+        if rates[index] - sizing.hit_rate >= LEAST_GAIN * (index - OWN_SIZE):
+            return enlarge(_NAMES[CAPACITY_RATIOS[index]], CAPACITY_RATIOS[index], rates[index])
+    return "Keep this capacity: more memory would gain little."

@@ -86,6 +86,7 @@ def _read_pool(settings: Settings) -> dict[str, Any]:
             "hit_tokens": hit,
             "hit_rate": hit / asked if asked else None,
             "evictions": header[Field.EVICTIONS],
+            "evicted_age_seconds": slots.policy.density.evicted_seconds(),
             "oldest_block_seconds": oldest,
             "models": list(map(_describe_model, models)),
             "engines": [engine for model in models for engine in model.engines],
@@ -116,7 +117,7 @@ def _list_pools(pools: list[dict[str, Any]]) -> Iterator[RenderableType]:
             rows.append([pool["pool"], "cannot be read"])
             continue
         memory = f"{format_size(pool['used_bytes'])} of {format_size(pool['capacity_bytes'])}"
-        hit_rate = "" if pool["hit_rate"] is None else f"{pool['hit_rate']:.1%}"
+        hit_rate = "" if pool["recent_hit_rate"] is None else f"{pool['recent_hit_rate']:.1%}"
         rows.append([pool["pool"], memory, f"{pool['blocks']:,}", hit_rate, len(pool["engines"])])
     yield table(("Pool", ">Memory", ">Blocks", ">Hit rate", ">Engines"), rows)
     yield f"There are {len(pools):,} pools. --pool NAME shows one in full, and --json all."
@@ -130,12 +131,13 @@ def _draw_pool(pool: dict[str, Any], folder: str) -> Iterator[RenderableType]:
     used = pool["used_bytes"]
     capacity = pool["capacity_bytes"]
     oldest = pool["oldest_block_seconds"]
-    asked = counted(pool["asked_tokens"], "token")
-    hits = f"{pool['hit_rate'] or 0:.1%} ({pool['hit_tokens']:,} of {asked})"
+    requests = counted(pool["recent_requests"], "request")
+    hits = f"{pool['recent_hit_rate'] or 0:.1%} over about the last {requests}"
+    age = pool["evicted_age_seconds"]
     yield f"  Memory     {format_size(used)} of {format_size(capacity)} ({used / capacity:.0%})"
     yield f"  Blocks     {pool['blocks']:,}" + ("" if oldest is None else f", the oldest from {duration(oldest)} ago")
-    yield f"  Hit rate   {hits if pool['asked_tokens'] else 'no engine has asked yet'}"
-    yield f"  Evictions  {pool['evictions']:,}"
+    yield f"  Hit rate   {'no recent request' if pool['recent_hit_rate'] is None else hits}"
+    yield f"  Evictions  {pool['evictions']:,}" + (f", lately of blocks stored {duration(age)} before" if age else "")
     yield f"  Engines    {len(pool['engines'])}"
     yield from _draw_models(pool)
     yield from _draw_engines(pool["engines"])
@@ -153,9 +155,7 @@ def _draw_models(pool: dict[str, Any]) -> Iterator[RenderableType]:
         yield ""
         yield Text(f"Model {model['id'][:8]}  {printable(model['name'], MAX_TEXT)}", "bold")
         if model["recent_hit_rate"] is not None:
-            requests = counted(model["recent_requests"], "request")
             yield f"  Benefit    {counted(model['hit_tokens'], 'token')} not computed"
-            yield f"  Hit rate   {model['recent_hit_rate']:.1%} over the last {requests}"
         yield f"  Holds      {_describe_blocks(model)}"
     if len(models) > MAX_SHOWN_MODELS:
         yield from ("", f"--json lists {counted(len(models) - MAX_SHOWN_MODELS, 'more model')}.")

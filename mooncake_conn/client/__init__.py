@@ -4,8 +4,8 @@ This interface is internal, and may change. Start with `CacheClient`. No call ra
 miss instead, and the log says why.
 """
 
+from ..pool.eviction.chain import Demand
 from ..pool.eviction.policy import MAX_CHAIN_BLOCKS, Priorities
-from ..pool.eviction.shadow_file import Demand
 from ..pool.index.prefix_index import Group
 from ..pool.segments.buffers import ArrayRows
 from ..pool.segments.segment import FORMAT_VERSION

@@ -9,11 +9,11 @@ import numpy as np
 
 from ..errors import MissReason
 from ..identity import part_digest
-from ..pool.eviction.shadow_file import Demand
+from ..pool.eviction.chain import Demand
 from ..pool.index.table import ROW, Field, Integers, Table
 from ..pool.slots.allocator import Slots
 from ..pool.store import Store
-from . import reservations, tails
+from . import tails
 from .layout import GroupLayout, ModelLayout, Transfer
 from .prefetch import Prefetch, Prefetcher
 from .prefill_board import PrefillBoard
@@ -91,31 +91,39 @@ class ModelCache:
         With `may_write`, the tiers also get the blocks of this prefix that they lack.
         """
         limit -= limit % self.alignment  # The tiers have only whole blocks.
-        if start >= limit:
+        if start >= limit or not self._prefetcher.has_tiers:
             return None
-        return self._prefetcher.start(prefix, start - start % self.alignment, limit, may_write=may_write)
+        request = 0
+        with self._store.attempt() as slots:
+            request = prefix.pin_for_fetch(slots.policy) if slots else 0
+        return self._prefetcher.start(prefix, start - start % self.alignment, limit, request, may_write=may_write)
 
     def touch(self, prefix: Prefix, end: int, prompt_end: int, demand: Demand | None = None) -> None:
         """Tell eviction of a new request that has its first `end` blocks. Its prompt could hit up to `prompt_end`.
 
         Without a `demand`, it asked for all of its blocks.
         """
-        demand = demand or Demand(0, len(prefix), 1)
+        demand = demand or Demand(0, 1)
         with self._store.attempt() as slots:
             if slots:
                 prefix.admit(slots, min(end, len(prefix)), prompt_end - prompt_end % self.alignment, demand)
 
-    def reserve(self, prefix: Prefix) -> None:
-        """After `touch`, keep what the request stores for an engine that is about to load it."""
+    def pin_writer(self, prefix: Prefix, end: int) -> None:
+        """Until `touch`, keep the blocks of the request that is about to store this prefix up to `end`."""
         with self._store.attempt() as slots:
-            if slots and prefix:
-                reservations.reserve(slots.table, prefix)
+            if slots:
+                prefix.pin_writer(slots.policy, end)
 
-    def unreserve(self, prefix: Prefix) -> None:
-        """After `touch`, end any engine's reservation of these blocks."""
+    def end_handoff(self, prefix: Prefix) -> None:
+        """The decoder has what the prefill had reserved for it."""
         with self._store.attempt() as slots:
-            if slots and prefix:
-                reservations.release(slots.table, prefix)
+            if slots:
+                prefix.unpin_prefill(slots.policy)
+
+    def unpin(self, prefix: Prefix) -> None:
+        """Call this when a request needs nothing more from the pool. Its blocks stay pinned until they are saved."""
+        prefix.is_prefilled = True
+        self._unpin_if_done(prefix)
 
     def plan_load(self, prefix: Prefix, blocks: Mapping[int, BlockIds]) -> list[Transfer]:
         """Return the transfers that fill these blocks, given by group. Return none if a block has gone."""
@@ -161,7 +169,10 @@ class ModelCache:
                 if prompt_end is not None:
                     prefix.advance(slots, min(end, len(prefix)), prompt_end - prompt_end % self.alignment)
                 transfers = self._choose_saves(slots.table, prefix, blocks, self._longest_save(slots, start, end))
-                return self._open_save(SavePlan(prefix, transfers, start)) if transfers else None
+                if transfers:
+                    return self._open_save(SavePlan(prefix, transfers, start))
+                prefix.unpin_if_done(slots.policy)
+                return None
         self.stats.count_skipped(sum(map(len, blocks.values())), MissReason.ERROR)
         return None
 
@@ -175,6 +186,7 @@ class ModelCache:
         if has_stored and not self.is_closed:
             self._extend_reservations(reserved)
             self._offer(plan)
+        self._unpin_if_done(plan.prefix)
 
     def open_save_starts(self, prefix: Prefix) -> list[int]:
         return [plan.start for plan in self._open_saves if plan.prefix is prefix]
@@ -215,7 +227,7 @@ class ModelCache:
             keys = [(prefix.namespace, layout.id, prefix.hashes[each]) for each in _positions(layout, missing)]
             savers = list(map(self._saving.get, keys))
             chosen = [index for index, saver in zip(missing, savers, strict=True) if saver is None]
-            if prefix.reserved_rank:
+            if prefix.is_reserved:
                 for saver in filter(None, savers):
                     self._late_reservations.setdefault(saver, set()).add(prefix)
             if chosen:
@@ -228,8 +240,14 @@ class ModelCache:
     def _extend_reservations(self, prefixes: set[Prefix]) -> None:
         for prefix in prefixes:
             with self._store.attempt() as slots:
-                if slots and prefix.reserved_rank:
-                    reservations.extend(slots.table, prefix)
+                if slots and prefix.is_reserved:
+                    prefix.touch_again(slots.table)
+
+    def _unpin_if_done(self, prefix: Prefix) -> None:
+        if prefix.is_pinned and not self.is_closed:
+            with self._store.attempt() as slots:
+                if slots:
+                    prefix.unpin_if_done(slots.policy)
 
     def _open_save(self, plan: SavePlan) -> SavePlan:
         self._open_saves.add(plan)

@@ -38,10 +38,10 @@ class Prefetcher:
         if self._mover:
             self._mover.set_identity(facts, fixes)
 
-    def start(self, prefix: Prefix, start: int, limit: int, *, may_write: bool) -> Prefetch | None:
+    def start(self, prefix: Prefix, start: int, limit: int, request: int, *, may_write: bool) -> Prefetch | None:
         if not self._mover:
             return None
-        handle = self._mover.fetch(FetchRequest(prefix.hashes, start, limit, prefix.index, may_write))
+        handle = self._mover.fetch(FetchRequest(prefix.hashes, start, limit, prefix.index, may_write, request))
         return None if handle is None else Prefetch(self._mover, handle)
 
     def offer(self, namespace: bytes, hashes: Sequence[bytes]) -> None:

@@ -223,6 +223,7 @@ class PrefillLock:
             wait.give_up = GiveUp.SLOW
         else:
             wait.mark = marks[0]
+            self._cache.pin_writer(self._prefix, wait.mark)
         wait.end = end
         self._may_wait = wait.give_up is None
         return self._may_wait

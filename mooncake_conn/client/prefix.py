@@ -4,12 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..pool.eviction.policy import MAX_CHAIN_BLOCKS, Chain, Priorities
-from ..pool.eviction.shadow_file import Demand
+from ..pool.eviction.chain import Chain, Demand
+from ..pool.eviction.policy import MAX_CHAIN_BLOCKS, Policy, Priorities
 from ..pool.index.prefix_index import Layout
-from ..pool.index.table import Integers, Keys, Table, namespace_key
+from ..pool.index.table import Field, Integers, Keys, Table
 from ..pool.slots.allocator import Slots
 from .layout import ModelLayout
+
+RECORDED_BLOCKS = 16  # Generated blocks enter the history so many at a time, so that a decode step stays cheap.
 
 
 class Prefix:
@@ -22,10 +24,9 @@ class Prefix:
         self.num_open_saves = 0
         self.num_stored = 0  # At admission the pool had all blocks of full attention before this.
         self._layout = layout
-        self._key = int(namespace_key(namespace))
-        self.reserved_rank = 0  # Added to the stamps of the blocks that it saves.
+        self.is_reserved = False  # It stays pinned until a decoder has loaded it.
+        self.is_prefilled = True  # Nothing of its prompt is yet to be loaded or computed.
         self._chain = Chain(model_namespace)
-        self._noted_end = 0  # The shadow caches know of the blocks before this.
         self._touched_end = 0  # A hit of this length has the chain's tick.
         self._passed_end = 0  # Windows have let go of all that a hit of this length does not need.
 
@@ -36,6 +37,10 @@ class Prefix:
     def keys(self) -> Keys:
         return self._chain.keys
 
+    @property
+    def is_pinned(self) -> bool:
+        return self._chain.is_pinned
+
     def extend(self, hashes: Sequence[bytes]) -> None:
         """Add the hashes that come next. Those past MAX_CHAIN_BLOCKS are left out."""
         self.hashes += hashes[: MAX_CHAIN_BLOCKS - len(self.hashes)]
@@ -43,19 +48,26 @@ class Prefix:
 
     def admit(self, slots: Slots, end: int, prompt_end: int, demand: Demand | None) -> None:
         """Count a request, and protect what a hit of length `end` needs, or the same prompt up to `prompt_end`."""
-        self._noted_end = 0
         if self.hashes:
+            self.is_prefilled = False
             self._chain.use(slots.table)
+            self._record(slots.policy, demand)
+            self._chain.pin(slots.policy)
+            slots.policy.density.update_if_due()
             self._touched_end = 0
             self.num_stored = self._touch(slots.table, end, prompt_end)
-        self._note(slots, demand)
 
     def advance(self, slots: Slots, end: int, prompt_end: int) -> None:
         """Protect the blocks that a running request has gained. The others are touched only once they have aged."""
         table = slots.table
-        if not self._chain.is_ranked(table):
+        if not self._chain.has_begun(table):
             self.admit(slots, end, prompt_end, None)
-            return
+        slots.policy.set_abandoned(self._chain.request, False)  # Another request has only branched off its prompt.
+        if not self.is_prefilled:
+            self._chain.pin(slots.policy)
+            self.is_prefilled = end >= prompt_end
+        if self._chain.num_unrecorded >= RECORDED_BLOCKS:
+            self._record(slots.policy, None)
         head_end = 0
         # Chunks that are being saved together keep one rank, or a later one could evict an earlier one.
         if not self.num_open_saves:
@@ -63,29 +75,47 @@ class Prefix:
                 self._chain.renew(table)
                 head_end = self._fresh_end(table, end)
                 self._touched_end = 0
-                self._noted_end = head_end
             self._let_go(table, end, prompt_end)
         self._touch(table, end, prompt_end, head_end)
-        self._note(slots, None)
 
     def touch_tail(self, table: Table, end: int) -> None:
         """Protect the blocks with which a hit ends inside a block."""
         for layouts in self.index.layouts:
             self._refresh(table, layouts, slice(end - 1, end))
 
-    def priorities(self, positions: Sequence[int]) -> Priorities:
-        """Return the rank of the blocks at these positions."""
-        tick, stamps = self._chain.priorities(positions)
-        return Priorities(tick, [stamp + self.reserved_rank for stamp in stamps])
+    def touch_again(self, table: Table) -> None:
+        """Take over the blocks that another request has saved since."""
+        end = self._touched_end
+        self._touched_end = 0
+        self._touch(table, end, end)
 
-    def _note(self, slots: Slots, demand: Demand | None) -> None:
+    def priorities(self, positions: Sequence[int]) -> Priorities:
+        return self._chain.priorities(positions)
+
+    def pin_for_fetch(self, policy: Policy) -> int:
+        """Return a new request's number, under which the blocks from the tiers stay until this one is admitted."""
+        policy.table.header[Field.CLOCK] += 1
+        request: int = policy.table.header[Field.CLOCK]
+        self._chain.pin(policy, request)
+        return request
+
+    def pin_writer(self, policy: Policy, end: int) -> None:
+        self._chain.pin_writer(policy, end - 1)
+
+    def unpin_if_done(self, policy: Policy) -> None:
+        if self.is_prefilled and not self.is_reserved and not self.num_open_saves:
+            self._chain.unpin(policy)
+
+    def unpin_prefill(self, policy: Policy) -> None:
+        """End the pin of the request that computed this prompt on another engine."""
+        policy.unpin(self._chain.previous_request)
+
+    def _record(self, policy: Policy, demand: Demand | None) -> None:
         # A request leaves about one recurrent state, which is spread over its blocks.
-        size = self._layout.position_bytes + self._layout.state_bytes / max(len(self), 1)
-        slots.shadows.note(self._chain, self._key, range(self._noted_end, len(self)), size, demand, may_defer=True)
-        self._noted_end = len(self)
+        self._chain.record(policy, self._layout.position_bytes + self._layout.state_bytes / len(self), demand)
 
     def _fresh_end(self, table: Table, end: int) -> int:
-        """Return how much of full attention has the present tick. Requests on one document stamp it once for all."""
+        """Return how much of full attention has the present tick. Requests on one document refresh it once for all."""
         ends = [
             self._chain.num_fresh(table, layouts[0], group.positions(group.needed(end))) * group.stride
             for group, layouts in zip(self.index.groups, self.index.layouts, strict=True)
@@ -94,9 +124,9 @@ class Prefix:
         return min(ends, default=0)
 
     def _touch(self, table: Table, end: int, prompt_end: int, head_end: int = 0) -> int:
-        """Stamp what was not touched yet. Return where the first gap is among those blocks of full attention.
+        """Refresh what was not touched yet. Return where the first gap is among those blocks of full attention.
 
-        Full attention needs no stamp before `head_end`.
+        Full attention needs none before `head_end`.
         """
         first_gap = end
         for group, layouts in zip(self.index.groups, self.index.layouts, strict=True):
@@ -113,15 +143,15 @@ class Prefix:
         return first_gap
 
     def _refresh(self, table: Table, layouts: Sequence[Layout], positions: slice) -> Integers:
-        """Stamp the blocks where a load would find them, and return the slots of the engine's own layout."""
+        """Refresh the blocks where a load would find them, and return the slots of the engine's own layout."""
         own_layout, *other_layouts = layouts
-        own_slots = self._chain.refresh_parts(table, own_layout, positions)
+        own_slots = self._chain.refresh(table, own_layout, positions)
         if other_layouts and own_slots.min() < 0:
             # Without its first part, no block is whole in another engine's layout.
-            first_slots = self._chain.refresh_parts(table, [layout[0] for layout in other_layouts], positions)
+            first_slots = self._chain.refresh(table, [layout[0] for layout in other_layouts], positions)
             for layout, slots in zip(other_layouts, first_slots.reshape(len(other_layouts), -1), strict=True):
                 if len(layout) > 1 and slots.max() >= 0:
-                    self._chain.refresh_parts(table, layout[1:], positions)
+                    self._chain.refresh(table, layout[1:], positions)
         return own_slots
 
     def _let_go(self, table: Table, end: int, prompt_end: int) -> None:

@@ -7,6 +7,8 @@ from typing import Any
 from ..counters import CounterKey, Counters
 from ..errors import FaultLog, MissReason
 from ..pool.admin.hit_counters import Counts
+from ..pool.eviction.hit_density import CAPACITY_RATIOS, HitDensity
+from ..pool.index.table import Field
 from ..pool.slots.lease import Outcome
 from ..pool.store import Store
 from ..settings import Settings
@@ -41,6 +43,7 @@ _ENGINE_COUNTERS = {
     "abandoned_waits": "Waits that ended early. Their requests computed the rest.",
     "handoffs": "Requests that came from a prefill engine.",
     "handoff_recomputed_tokens": "Tokens of those requests' full blocks that the pool could not supply.",
+    "pool_evictions": "Blocks that any process has evicted from the pool. All of a pool's engines count the same.",
 }
 COUNTERS = _ENGINE_COUNTERS | mover.COUNTERS
 GAUGES = {
@@ -49,6 +52,8 @@ GAUGES = {
     "mismatched_engines": "Live engines in the pool that have this one's weights or name, and cannot share with it.",
     "pool_used_bytes": "Memory that the pool owns on this host.",
     "pool_capacity_bytes": "Memory that the pool may own on this host.",
+    "pool_evicted_age_seconds": "How long ago the blocks that the pool has lately evicted were stored.",
+    "pool_hit_rate": "The pool's recent hit rate, at capacity_ratio 1, and what it would be at the other ratios.",
 }
 
 _ONLY_IN_SAVES = (MissReason.FULL, MissReason.STAGING)
@@ -69,11 +74,13 @@ _WARNINGS = {
 }
 
 
-def label_name(counter: str) -> str | None:
-    """Return the name of a counter's label, if it has one."""
-    if counter in mover.COUNTERS:
+def label_name(metric: str) -> str | None:
+    """Return the name of a metric's label, if it has one."""
+    if metric in mover.COUNTERS:
         return "tier"
-    return "reason" if counter in _REASONS else None
+    if metric == "pool_hit_rate":
+        return "capacity_ratio"
+    return "reason" if metric in _REASONS else None
 
 
 def counter_keys(settings: Settings) -> list[CounterKey]:
@@ -90,7 +97,9 @@ class Stats:
         self.counters = Counters()
         self._store = store
         self._faults = FaultLog()
-        self._gauges: dict[str, int] = {}
+        self._gauges: dict[str, float] = {}
+        self._pool_gauges: dict[str, float] = {}
+        self._num_evictions: int | None = None
         self._gauges_due = 0.0
         self._was_sharing = False
 
@@ -150,19 +159,25 @@ class Stats:
             )
 
     def take(self, *, is_sharing: bool, is_reproducible: bool, drift: DriftMonitor | None) -> dict[str, Any] | None:
-        """Return `counters` and `gauges` as plain data. A counter's key is its name, then its label if it has one."""
+        """Return `counters` and `gauges` as plain data. A key is a name, then its label if it has one."""
         has_switched = is_sharing != self._was_sharing
         self._was_sharing = is_sharing
-        if not self.counters and not has_switched and time.monotonic() < self._gauges_due:
+        is_due = time.monotonic() >= self._gauges_due
+        if not self.counters and not has_switched and not is_due:
             return None
-        self._gauges_due = time.monotonic() + GAUGE_SECONDS
-        gauges = {"sharing": 0, "unreproducible": int(not is_reproducible)}
+        if is_due:
+            self._gauges_due = time.monotonic() + GAUGE_SECONDS
+        gauges: dict[str, float] = {"sharing": 0, "unreproducible": int(not is_reproducible)}
         with self._store.attempt() as slots:
             if slots:
                 gauges["sharing"] = int(is_sharing)
                 gauges["pool_used_bytes"] = slots.table.used_bytes
                 gauges["pool_capacity_bytes"] = slots.table.capacity
                 gauges["mismatched_engines"] = drift.count(slots) if drift else 0
+                self._count_evictions(slots.table.header[Field.EVICTIONS])
+                if is_due:
+                    self._pool_gauges = _eviction_gauges(slots.policy.density)
+                gauges |= self._pool_gauges
         increases = self.counters.take()
         if not increases and gauges == self._gauges:
             return None
@@ -170,8 +185,22 @@ class Stats:
         counters = {" ".join(filter(None, key)): amount for key, amount in increases.items()}
         return {"counters": counters, "gauges": dict(gauges)}
 
+    def _count_evictions(self, total: int) -> None:
+        if self._num_evictions is not None:
+            self.counters.add("pool_evictions", max(total - self._num_evictions, 0))
+        self._num_evictions = total
+
     def _count_copy(self, direction: str, outcome: Outcome) -> None:
         self.counters.add(f"{direction}_bytes", outcome.num_bytes)
         self.counters.add(f"{direction}_seconds", outcome.seconds)
         if outcome.reason in _WARNINGS:
             self._faults.warn(outcome.reason, _WARNINGS[outcome.reason])
+
+
+def _eviction_gauges(density: HitDensity) -> dict[str, float]:
+    gauges = {"pool_evicted_age_seconds": density.evicted_seconds() or 0}
+    sizing = density.sizing()
+    if sizing:
+        rates = zip((*CAPACITY_RATIOS, 8), (*sizing.hit_rates, sizing.best_hit_rate), strict=True)
+        gauges |= {f"pool_hit_rate {ratio}": rate for ratio, rate in rates}
+    return gauges

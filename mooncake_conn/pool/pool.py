@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Self
 
@@ -15,10 +16,10 @@ from ..settings import Settings
 from . import transfer
 from .admin import maintenance
 from .admin.records import Record, has_record, write_record
-from .eviction.policy import MAX_CHAIN_BLOCKS, Chain
-from .eviction.shadow_file import Demand
+from .eviction.chain import Chain, Demand
+from .eviction.policy import MAX_CHAIN_BLOCKS
 from .index.prefix_index import Group, PrefixIndex
-from .index.table import hash_keys, namespace_key
+from .index.table import hash_keys
 from .segments import segment
 from .segments.buffers import measure
 from .segments.directory import block_name
@@ -56,6 +57,7 @@ class Pool:
         }
         self._store = Store(Settings.parse(given))
         self._is_closed = False
+        self._last_read = threading.local()
         with self._raising_pool_errors() as store:
             store.attach()
 
@@ -154,14 +156,16 @@ class Namespace:
         """
         batch, pieces = self._batch(hashes, blocks, writable=False)
         store = self._pool._open_store()
-        chain = self._chain(batch.hashes)
         with deferred_signals(), store.attempt() as slots:
             if slots and batch.hashes:
-                chain.use(slots.table)
-                chain.refresh(slots.table, self._digest)
-                self._note_request(slots, chain, batch)
-                self._store_record(slots)
-                return transfer.write(store, batch, pieces, chain.priorities()).num_blocks
+                chain = self._request(slots, batch, self._take_last_read(batch.hashes))
+                chain.pin(slots.policy)
+                try:
+                    slots.policy.density.update_if_due()
+                    self._store_record(slots)
+                    return transfer.write(store, batch, pieces, chain.priorities()).num_blocks
+                finally:
+                    chain.unpin(slots.policy)
         return 0
 
     def match(self, hashes: Iterable[bytes]) -> int:
@@ -180,7 +184,7 @@ class Namespace:
         """
         batch, pieces = self._batch(hashes, out, writable=True)
         count = transfer.read(self._pool._open_store(), batch, pieces).num_blocks
-        self._refresh(batch.hashes[:count])
+        self._note_read(batch)
         return count
 
     @contextlib.contextmanager
@@ -207,7 +211,7 @@ class Namespace:
                 store.report(miss.reason)
             if payload is None:
                 raise KeyError(f"Block {block_hash.hex()} is not in the pool.")
-            self._refresh([block_hash])
+            self._note_read(BlockBatch(self._digest, [block_hash], [len(payload)]))
             yield payload
 
     def _finish_clearing(self) -> None:
@@ -217,12 +221,31 @@ class Namespace:
                 if slots:
                     maintenance.finish_clearing(slots, timeout=0)
 
-    def _note_request(self, slots: Slots, chain: Chain, batch: BlockBatch) -> None:
-        """Tell the shadow caches of a `put`. A block counts as one token."""
-        num_blocks = len(batch.hashes)
-        size = segment.slot_bytes(sum(batch.sizes) // num_blocks)
-        key = int(namespace_key(self._digest))
-        slots.shadows.note(chain, key, range(num_blocks), size, Demand(0, num_blocks, 1), may_defer=True)
+    def _request(self, slots: Slots, batch: BlockBatch, chain: Chain | None) -> Chain:
+        """Tell eviction of a request, or of the rest of one. A block counts as one token."""
+        is_new = chain is None
+        chain = chain or Chain(self._digest)
+        chain.follow(batch.hashes)
+        if is_new or not chain.has_begun(slots.table):
+            chain.use(slots.table)
+        chain.renew(slots.table)
+        num_asked = chain.num_unrecorded
+        chain.record(slots.policy, segment.slot_bytes(sum(batch.sizes) // len(batch)), Demand(0, 1))
+        found = chain.refresh(slots.table, [self._digest]).tolist()
+        num_present = [*found, -1].index(-1)
+        slots.policy.density.note_hits(num_asked, max(num_present - (len(found) - num_asked), 0))
+        return chain
+
+    def _note_read(self, batch: BlockBatch) -> None:
+        with self._pool._open_store().attempt() as slots:
+            if slots and batch.hashes:
+                self._pool._last_read.request = self._digest, batch.hashes, self._request(slots, batch, None)
+
+    def _take_last_read(self, hashes: Sequence[bytes]) -> Chain | None:
+        """A `get` and the `put` of the same chain that follows it on a thread are one request."""
+        digest, read_hashes, chain = vars(self._pool._last_read).pop("request", (b"", [], None))
+        is_same = digest == self._digest and hashes[: len(read_hashes)] == read_hashes
+        return chain if is_same else None
 
     def _store_record(self, slots: Slots) -> None:
         """Record this namespace's facts, unless the pool has them already."""
@@ -242,22 +265,6 @@ class Namespace:
             count = len(pieces) if len(pieces) < len(chain) else "more"
             raise ValueError(f"There are {len(chain)} hashes and {count} blocks. Give one block for each hash.")
         return BlockBatch(self._digest, chain, sizes), pieces
-
-    def _chain(self, hashes: Sequence[bytes]) -> Chain:
-        chain = Chain(self._digest)
-        chain.follow(hashes)
-        return chain
-
-    def _refresh(self, hashes: Sequence[bytes]) -> None:
-        """Mark blocks as recently used.
-
-        This counts as no request, since the caller's `put` counts as one.
-        """
-        with self._pool._open_store().attempt() as slots:
-            if slots and hashes:
-                chain = self._chain(hashes)
-                chain.use(slots.table, is_request=False)
-                chain.refresh(slots.table, self._digest)
 
 
 def _checked_hashes(hashes: Iterable[bytes]) -> list[bytes]:

@@ -130,6 +130,7 @@ class Store:
             if slots:
                 slots.table.header[Field.ASKED_TOKENS] += counts.asked_tokens
                 slots.table.header[Field.HIT_TOKENS] += counts.hit_tokens
+                slots.policy.density.note_hits(counts.asked_tokens, counts.hit_tokens)
             if slots and self._hit_counters:
                 self._hit_counters.add(counts)
 
@@ -218,7 +219,6 @@ class Store:
     def _detach(self) -> None:
         self._leave()
         if self._slots:
-            self._slots.shadows.wait_for_update()
             self._slots = None
             drop_kept_mappings()
 

@@ -14,12 +14,12 @@ PREFIX = "sglang:mooncake_conn_"
 class Metrics:
     def __init__(self, settings: Settings, labels: Mapping[str, str]) -> None:
         self._labels = list(labels.values())
+        names = {name: [*labels, *filter(None, [label_name(name)])] for name in COUNTERS | GAUGES}
         self._counters = {
-            name: Counter(PREFIX + name, text, [*labels, *filter(None, [label_name(name)])], registry=None)
-            for name, text in COUNTERS.items()
+            name: Counter(PREFIX + name, text, names[name], registry=None) for name, text in COUNTERS.items()
         }
         self._gauges = {
-            name: Gauge(PREFIX + name, text, list(labels), registry=None, multiprocess_mode="mostrecent")
+            name: Gauge(PREFIX + name, text, names[name], registry=None, multiprocess_mode="mostrecent")
             for name, text in GAUGES.items()
         }
         # Everything exists from the start, so that a rate sees the first increase and an alert needs no request.
@@ -30,5 +30,6 @@ class Metrics:
         for key, amount in stats["counters"].items():
             name, *own_label = key.split(" ", 1)
             self._counters[name].labels(*self._labels, *own_label).inc(amount)
-        for name, value in stats["gauges"].items():
-            self._gauges[name].labels(*self._labels).set(value)
+        for key, value in stats["gauges"].items():
+            name, *own_label = key.split(" ", 1)
+            self._gauges[name].labels(*self._labels, *own_label).set(value)

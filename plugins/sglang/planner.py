@@ -64,8 +64,8 @@ class Planner:
         start = lookup.start
         self._client.stats.count_asked((lookup.limit - start) * self._page_size)
         end = cache.match(lookup.prefix, start, lookup.limit)
-        demand = Demand(start, (lookup.limit - start) * self._page_size, self._page_size)
-        cache.touch(lookup.prefix, max(start, end), lookup.limit, demand)
+        cache.touch(lookup.prefix, max(start, end), lookup.limit, Demand(start, self._page_size))
+        cache.unpin(lookup.prefix)  # Its load starts at once, and SGLang does not say when a request is dropped.
         if end <= start:
             return None
         needed = {each.id: range(max(start, each.group.needed(end).start), end) for each in cache.groups}

@@ -37,7 +37,9 @@ class PromMetrics(KVConnectorPromMetrics):
         super().__init__(config, *arguments)
         self._counters: dict[str, Any] = {}
         self._gauges = {
-            name: self._gauge_cls(PREFIX + name, text, labelnames=self._labelnames, multiprocess_mode="mostrecent")
+            name: self._gauge_cls(
+                PREFIX + name, text, labelnames=self._label_names(name), multiprocess_mode="mostrecent"
+            )
             for name, text in GAUGES.items()
         }
         # Everything exists from the start, so that a rate sees the first increase and an alert needs no request.
@@ -52,11 +54,14 @@ class PromMetrics(KVConnectorPromMetrics):
         for key, amount in transfer_stats_data.get("counters", {}).items():
             name, *own_label = key.split(" ", 1)
             self._counter(name).labels(*labels, *own_label).inc(amount)
-        for name, value in transfer_stats_data.get("gauges", {}).items():
-            self._gauges[name].labels(*labels).set(value)
+        for key, value in transfer_stats_data.get("gauges", {}).items():
+            name, *own_label = key.split(" ", 1)
+            self._gauges[name].labels(*labels, *own_label).set(value)
 
     def _counter(self, name: str) -> Any:
         if name not in self._counters:
-            label_names = [*self._labelnames, *filter(None, [label_name(name)])]
-            self._counters[name] = self._counter_cls(PREFIX + name, COUNTERS[name], labelnames=label_names)
+            self._counters[name] = self._counter_cls(PREFIX + name, COUNTERS[name], labelnames=self._label_names(name))
         return self._counters[name]
+
+    def _label_names(self, metric: str) -> list[str]:
+        return [*self._labelnames, *filter(None, [label_name(metric)])]

@@ -14,7 +14,7 @@ BENCHMARKS = (
     "long_prompt",
     "fan_out",
     "sglang",
-    "chat",
+    "routing",
     "eviction",
     "scheduler",
     "scale",

@@ -10,8 +10,7 @@ from unittest import mock
 
 import numpy as np
 
-from mooncake_conn.pool.eviction.policy import POSITION_BITS
-from mooncake_conn.pool.eviction.shadow_file import Shadows
+from mooncake_conn.pool.eviction.policy import REQUEST_SHIFT, Policy
 from mooncake_conn.pool.eviction.victims import Victims
 from mooncake_conn.pool.index.table import MAX_TICK, Table
 from mooncake_conn.pool.segments.directory import Directory
@@ -124,25 +123,6 @@ def long_document(report):
     report.add("admitting 32 requests of 128k tokens, to no connector", ratios(*pair), "<= 1.5", detail=in_ms(*pair))
 
 
-def shadow_caches(report, num_blocks):
-    """Chats of 2k tokens, half of them new, with answers of 64 tokens. A smaller pool updates its caches more often."""
-    with ExitStack() as stack:
-        timed = TimedEngine(stack, 64 * 1024, capacity=num_blocks * 12 * 1024, tp=1)
-        for name, account in (("note", "shadows"), ("_catch_up", "updates")):
-            stack.enter_context(mock.patch.object(Shadows, name, getattr(Shadows, name)))
-            timed.time(Shadows, [name], account)
-        shares, updates = [], []
-        for repeat in range(3 + REPEATS):
-            timed.spent.clear()
-            for number in range(NUM_REQUESTS):
-                timed.engine.add(rig.prompt(2048 + number, number + number % 2 * repeat * NUM_REQUESTS), 4 * BLOCK)
-            timed.engine.run()
-            shares.append(100 * timed.spent["shadows"] / timed.spent["scheduler"])
-            updates.append(100 * timed.spent["updates"] / timed.spent["scheduler"])
-    report.add(f"the shadow caches' share of the scheduler, {num_blocks:,} blocks", shares[-REPEATS:], "<= 1", unit="%")
-    report.add(f"their updates on a thread of their own, {num_blocks:,} blocks", updates[-REPEATS:], unit="%")
-
-
 def in_ms(ours, theirs):
     return f"{statistics.median(ours) * 1000:.2f} ms against {statistics.median(theirs) * 1000:.2f}"
 
@@ -158,9 +138,9 @@ def slowest_victim(num_rows):
         rows = table.rows
         rows.size[:] = 4096
         rows.tick[:] = np.random.default_rng(0).permutation(num_rows)
-        rows.stamp[:] = rows.tick << POSITION_BITS
+        rows.priority[:] = rows.tick << REQUEST_SHIFT
         table.recount()
-        candidates = Victims(table, Shadows(directory, table, lambda _: table.capacity)).candidates(MAX_TICK)
+        candidates = Victims(Policy(table)).candidates(MAX_TICK)
         return max(seconds(lambda: table.uncharge(next(candidates)[0])) for _ in range(4096))
 
 
@@ -180,8 +160,6 @@ def main():
     # The rig's writing and checking of KV in every step would take minutes, and is no part of the scheduler's time.
     with mock.patch.multiple(AttentionCache, read=skip, write=skip):
         long_document(report)
-        for num_blocks in (8000, 200_000):
-            shadow_caches(report, num_blocks)
     victims(report)
 
 

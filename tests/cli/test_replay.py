@@ -41,9 +41,8 @@ def test_the_simulation_hits_as_a_real_pool_does(pool_dir):
 
     report = cli.json("replay", "-", "--blocks", capacity, text=as_trace(requests))
     (point,) = report["capacities"]
-    # So small a pool has room for only a sample in its shadow caches.
     assert point["hit_blocks"] == pytest.approx(hits, rel=0.02)
-    assert point["lru_hit_rate"] < point["hit_rate"] < report["best_hit_rate"]
+    assert point["lru_hit_rate"] <= point["hit_rate"] < point["optimal_hit_rate"] <= report["best_hit_rate"]
 
 
 def test_a_trace_worked_out_by_hand():
@@ -109,7 +108,7 @@ PROMPTS = [list(range(40)), [*range(16), *range(100, 140)], list(range(50)), [7]
 )
 def test_prompts_of_token_ids_are_cut_into_blocks_of_16(tmp_path, text):
     (tmp_path / "trace").write_text(text)
-    block_size, requests = read_trace(str(tmp_path / "trace"), None)
+    block_size, requests, _ = read_trace(str(tmp_path / "trace"), None)
     assert (block_size, list(map(len, requests))) == (16, [2, 3, 3, 0])
     assert len(set(np.concatenate(requests).tolist())) == 5
 
@@ -157,3 +156,58 @@ def test_the_command_that_an_error_offers_sends_every_request_of_a_log(tmp_path)
     command = Program().error("replay", tmp_path / "log.jsonl").partition("run: ")[2]
     subprocess.run(["sh", "-c", f"curl() {{ cat; }}; {command}"], cwd=tmp_path, check=True)
     assert (tmp_path / "tokens.jsonl").read_text().splitlines() == requests
+
+
+def rows(*each):
+    return "\n".join(map(json.dumps, each))
+
+
+def test_the_best_possible_hit_rate_knows_the_future():
+    (point,) = cli.json("replay", "-", "--blocks", 4, text=as_trace([[1, 2], [3, 4], [5, 6]] * 3))["capacities"]
+    assert (point["lru_hit_rate"], point["optimal_hit_rate"]) == (0, 8 / 18)
+
+
+@pytest.mark.parametrize("turns", [[[0, 1], [2], [3]], [[0, 1], [0, 1, 2], [0, 1, 2, 3]]], ids=["new", "whole"])
+def test_the_turns_of_a_session_follow_each_other(turns):
+    trace = rows(*({"session_id": "a", "input_length": 512 * len(ids), "hash_ids": ids} for ids in turns))
+    assert cli.json("replay", "-", text=trace)["best_hit_rate"] == 5 / 9
+
+
+def test_answers_and_parts_of_blocks_add_up_in_a_sessions_prompt():
+    first = {"input_length": 1100, "output_length": 300, "hash_ids": [0, 1, 2]}
+    trace = rows(*(row | {"session_id": name} for name in (1, 2) for row in (first, {"input_length": 700})))
+    report = cli.json("replay", "-", text=trace)
+    assert (report["blocks"], report["distinct_blocks"]) == (2 * (2 + 4), 2 + 2 * 2)
+
+
+def conversation(pause):
+    return {"block_size": 64, "requests": [{"t": pause * turn, "hash_ids": [1, 2, 3, 4]} for turn in range(30)]}
+
+
+SESSIONS = {
+    "conversations": rows(*(conversation(100) for _ in range(20))),
+    "delays": rows(
+        *(
+            {"session_id": number, "delay": 100_000, "hash_ids": [] if turn else [number, 1, 2, 3]}
+            for number in range(20)
+            for turn in range(30)
+        )
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", SESSIONS)
+def test_sessions_overlap_for_a_given_number_of_users(kind):
+    def replay(*options):
+        (point,) = cli.json("replay", "-", "--blocks", 40, *options, text=SESSIONS[kind])["capacities"]
+        return point
+
+    assert "Give --users" in cli("replay", "-", "--blocks", 40, text=SESSIONS[kind])
+    assert replay()["hit_rate"] == replay("--users", 5)["hit_rate"] == 29 / 30
+    overloaded = replay("--users", 20)
+    assert overloaded["lru_hit_rate"] == 0 and 0.35 < overloaded["hit_rate"] < overloaded["optimal_hit_rate"] < 0.5
+
+
+def test_users_need_sessions():
+    assert "--users needs sessions" in cli.error("replay", "-", "--users", 2, text=as_trace([[1], [1]]))
+    assert "only 20 sessions" in cli.run("replay", "-", "--blocks", 99, "--users", 21, text=SESSIONS["delays"])[1]

@@ -5,7 +5,11 @@ import shlex
 import pytest
 
 from mooncake_conn import Pool, block_hashes
+from mooncake_conn.cli.sizing import _recommend
+from mooncake_conn.pool.eviction.hit_density import Sizing
+from mooncake_conn.settings import Settings
 from tests.cli.program import Program
+from tests.pool.support import slots_of
 
 BLOCK = bytes(8000)
 
@@ -41,8 +45,8 @@ def test_too_little_traffic_gives_no_figures(pool, cli):
 def test_the_advice_can_be_pasted_and_gives_the_hits_that_it_promised(pool, cli):
     assert ask(pool, 50) == pytest.approx(rates(cli)[1], abs=0.05)
     promised = rates(cli)[2]
-    *_, sizes, figures, advice = cli("status").splitlines()
-    assert "1 MiB (now)" in sizes and f"{promised:.0%}" in figures
+    *_, sizes, figures, _, advice = cli("status").splitlines()
+    assert "1 MiB (now)" in sizes and f"{promised:.1%}" in figures
     assert advice.startswith("Twice the memory would raise")
 
     Program()(*shlex.split(re.search("`mooncake-conn (.*)`", advice)[1]))
@@ -50,19 +54,41 @@ def test_the_advice_can_be_pasted_and_gives_the_hits_that_it_promised(pool, cli)
     assert rates(cli)[1] is None
     pool.clear()
     assert ask(pool, 50) == pytest.approx(promised, abs=0.05)
-    assert "all fit in it" in cli("status").splitlines()[-1]
+    assert "Keep this capacity" in cli("status").splitlines()[-1]
 
 
-def test_a_pool_that_is_full_of_older_blocks_is_not_called_unfilled(pool, cli):
-    ask(pool, 10**9, num_requests=40)
-    cli("resize", "768KiB")
-    ask(pool, 3, num_requests=100)
-    assert pool.used_bytes > 0.95 * pool.capacity
-    assert re.match(r"Keep this capacity for now: the last \d+ requests all fit", cli("status").splitlines()[-1])
+def test_overload_has_one_hit_rate_and_a_finding_with_the_size_that_ends_it(pool, cli):
+    def take_turns():
+        blocks = pool.namespace({"model": "a"})
+        for number in range(1000):
+            blocks.put(block_hashes([number % 50] * 64), [BLOCK] * 4)
+
+    take_turns()
+    text = cli("status")
+    rate = re.search(r"Hit rate +([\d.]+%)", text)[1]
+    assert text.count("Hit rate") == 1 and text.count(rate) == 2 and "Overloaded" in text
+    (finding,) = (each for each in cli.json("doctor", status=1)["findings"] if each["check"] == "overload")
+    assert "resize 2MiB" in finding["fix"]
+    cli("resize", "2MiB")
+    assert "no recent request" in cli("status")
+    take_turns()
+    assert "No problems" in cli("doctor") and rates(cli)[1] > 0.95
+
+
+@pytest.mark.parametrize(
+    ("hit_rates", "best", "advice"),
+    [
+        ([0.02, 0.04, 0.06, 0.09, 0.1], 0.12, "Keep this capacity"),
+        ([0.02, 0.04, 0.06, 0.09, 0.6], 0.6, "Four times the memory would raise the hit rate from 6% to 60%"),
+        ([0.02, 0.04, 0.06, 0.09, 0.2], 0.8, "About eight times the memory would raise the hit rate from 6% to 80%"),
+    ],
+)
+def test_the_advice_names_a_size_that_would_help_or_none(hit_rates, best, advice):
+    assert _recommend(Sizing(1000, 0.06, hit_rates, best), 1 << 30, Settings()).startswith(advice)
 
 
 def test_prompts_that_never_return_need_no_memory(pool, cli):
-    assert ask(pool, 10**9, num_requests=80) == 0
+    assert ask(pool, 10**9, num_requests=120) == 0
     assert "Hardly any prompt" in cli("status").splitlines()[-1]
 
 
@@ -73,9 +99,9 @@ def test_a_few_documents_that_follow_each_other_need_less_memory(pool, cli):
     assert re.match("A quarter of the memory .* resize 256KiB", cli("status").splitlines()[-1])
 
 
-def test_clear_deletes_what_the_shadow_caches_knew(pool, pool_dir):
+def test_clear_forgets_which_blocks_were_requested(pool):
     ask(pool, 5, num_requests=10)
-    (path,) = pool_dir.glob("*.shadows")
-    assert block_hashes([0] * 64)[0][:8] not in path.read_bytes()
+    history = slots_of(pool).table.rows.history
+    assert history.any()
     pool.clear()
-    assert not path.exists()
+    assert not history.any()

@@ -24,7 +24,11 @@ def test_the_figures_are_the_pools_own(cli, pool, pool_dir, join):
     assert models == [("large", 10, 10 * SLOT_BYTES), ("small", 3, 3 * SLOT_BYTES), ("llama", 0, 0)]
     assert [engine["pid"] for engine in report["engines"]] == [7]
     text = cli("status")
-    assert "25.0% (1,000 of 4,000 tokens)" in text and "13, the oldest from 3 h ago" in text and "pid 7 on box" in text
+    assert (
+        "0.0% over about the last 2 requests" in text
+        and "13, the oldest from 3 h ago" in text
+        and "pid 7 on box" in text
+    )
 
 
 def test_a_crowded_pool_fits_one_screen_and_shows_the_engine_that_is_off(cli, pool, join):

@@ -56,7 +56,7 @@ def test_two_servers_share_and_count_exactly(start_server, llama, pool_dir, port
     first, second = (start_server(llama, settings, port=port, **options) for port in ports)
     prometheus.wait_for_targets(2)
     at_start_up = second.get("/metrics")
-    after_a_step = {f"{PREFIX}sharing", f"{PREFIX}mismatched_engines"}
+    after_a_step = {f"{PREFIX}sharing", f"{PREFIX}mismatched_engines", f"{PREFIX}pool_hit_rate"}
     for name in set(re.findall(rf"{PREFIX}\w+", (ROOT / "examples/alerts.yml").read_text())) - after_a_step:
         assert f"\n{name}{{" in at_start_up
 
@@ -83,6 +83,7 @@ def test_two_servers_share_and_count_exactly(start_server, llama, pool_dir, port
     for server, counters in expected.items():
         counts = +server.counts()
         assert counts.pop("load_seconds") > 0 and counts.pop("save_seconds") > 0
+        del counts["pool_hit_rate"]  # It is renewed once a second.
         assert counts == common | counters | {"pool_used_bytes": used_bytes[server]}
         wait_until(lambda it=server, n=counters: logged_counts(it)["saved_blocks"] == n["saved_blocks"], "the log line")
 
@@ -97,6 +98,7 @@ def test_two_servers_share_and_count_exactly(start_server, llama, pool_dir, port
     assert f"The block size is {B} tokens." in second.messages("INFO")[0]
     assert_the_dashboard_shows_the_benefit(prometheus, total)
     assert_drift_raises_an_alert(prometheus, second, Settings.parse(settings))
+    assert_overload_raises_an_alert(prometheus, second, pool_dir)
 
 
 def assert_status_shows_the_benefit(cli, ports, total):
@@ -121,6 +123,17 @@ def assert_the_dashboard_shows_the_benefit(prometheus, total):
     assert total["hit_tokens"] <= shown["Tokens not computed"][0] <= 3 * total["hit_tokens"]
     assert 0 < shown["Hit rate"][0] < 1
     assert shown["Engines without the cache"] == shown["Engines with a mismatched neighbour"] == [0]
+
+
+def assert_overload_raises_an_alert(prometheus, server, pool_dir):
+    """Sessions of the Python API take turns in the servers' pool, and need three times its room."""
+    overloaded = 'ALERTS{alertname="MooncakeConnPoolOverloaded"}'
+    assert not prometheus.query(overloaded)
+    with Pool(directory=pool_dir) as pool:
+        blocks = pool.namespace("sessions")
+        for number in range(400):
+            blocks.put(block_hashes([number % 40] * 16 * 20), [bytes(30_000)] * 20)
+    wait_until(lambda: server.generate(PROMPT[:5]) and prometheus.query(overloaded), "the alert")
 
 
 def assert_drift_raises_an_alert(prometheus, server, settings):

@@ -9,10 +9,12 @@ from mooncake_conn import block_hashes
 from mooncake_conn.cli.inspect import attached
 from mooncake_conn.cli.simulation import lru_hits, pool_hits
 from mooncake_conn.cli.sizing import read_sizing
+from mooncake_conn.client import prefill_board, prefill_lock, stats
 from mooncake_conn.pool.index.table import Field, hash_keys
 from mooncake_conn.settings import Settings
 from tests.plugins.rig import prompt
-from tests.plugins.support import BLOCK, counts, faults, hit, segments
+from tests.plugins.support import BLOCK, counts, faults, gauges, hit, segments
+from tests.tiers.hosts import wait_until
 
 SLOT_BYTES = 8192
 
@@ -32,7 +34,7 @@ def keys_of(prompts):
     return [hash_keys(block_hashes(tokens, BLOCK)) for tokens in prompts]
 
 
-def test_generated_blocks_advance_no_clock_and_restamp_nothing(make_engine, pool_name):
+def test_generated_blocks_advance_no_clock_and_refresh_nothing(make_engine, pool_name):
     engine = make_engine(tp=2)
     result = engine.generate(prompt(70), 100)
     with attached(Settings(pool=pool_name)) as (_, slots):
@@ -111,3 +113,73 @@ def test_sizing_and_replay_agree_with_engines_that_really_have_those_capacities(
         really[ratio] = hit_rate(make_engine(other_pool, prefix_caching=False), prompts)
     assert sizing == pytest.approx(really, abs=0.05)
     assert really[4] > really[0.25] + 0.3
+
+
+def overload(engine, num_rounds):
+    """Sessions of ten blocks take turns, and need twice the pool. Returns the last round's share of hits."""
+    for _ in range(num_rounds):
+        num_hit_tokens = sum(reused(engine, prompt(10 * BLOCK + 1, 500 + number)) for number in range(20))
+    return num_hit_tokens / (20 * 10 * BLOCK)
+
+
+@pytest.fixture
+def overloaded(make_engine):
+    """An engine whose pool has learnt to evict its newest blocks first."""
+    engine = make_engine(pool_of(100), prefix_caching=False)
+    assert overload(engine, 7) >= 0.4
+    return engine
+
+
+def test_overload_shows_in_the_metrics(make_engine, monkeypatch):
+    monkeypatch.setattr(stats, "GAUGE_SECONDS", 0)
+    engine = make_engine(pool_of(100), prefix_caching=False)
+    overload(engine, 8)
+    shown = gauges(engine)
+    total = counts(engine)
+    assert shown["pool_hit_rate 1"] == pytest.approx(total["hit_tokens"] / total["asked_tokens"], abs=0.02)
+    assert shown["pool_hit_rate 0.5"] < shown["pool_hit_rate 1"] < shown["pool_hit_rate 8"] - 0.15
+    assert total["pool_evictions"] > 500 and shown["pool_evicted_age_seconds"] > 0
+
+
+def test_under_overload_a_waiter_gets_the_prefill_that_it_waited_for(overloaded, make_engine, monkeypatch):
+    for name in ("GRACE_SECONDS", "MAX_SECONDS_WITHOUT_BLOCKS"):
+        monkeypatch.setattr(prefill_lock, name, 600)
+    monkeypatch.setattr(prefill_board, "STOPPED_AFTER_SECONDS", 600)
+    holder, waiter = (make_engine(pool_of(100), max_batch_tokens=256) for _ in range(2))
+    tokens = prompt(60 * BLOCK + 1)
+    first = holder.add(tokens)
+    holder.step()
+    second = waiter.add(tokens)
+    assert not waiter.step()
+    while first.finish_reason is None:
+        overload(overloaded, 1)
+        holder.step()
+    holder.run()
+    overload(overloaded, 1)
+    waiter.run()
+    assert (second.tokens, second.reused, counts(waiter)["waits"]) == (second.expected, 60 * BLOCK, 1)
+
+
+def test_under_overload_a_decoder_gets_its_prompt(overloaded, make_engine):
+    producer, decoder = (make_engine(pool_of(100), role=role) for role in ("kv_producer", "kv_consumer"))
+    result = producer.generate(prompt(500), extra_args={"kv_transfer_params": {"do_remote_decode": True}})
+    overload(overloaded, 3)
+    assert hit(decoder, prompt(500), extra_args={"kv_transfer_params": result.kv_transfer_params}) == 496
+    assert overload(overloaded, 4) >= 0.4
+
+
+@pytest.mark.tier
+def test_under_overload_a_fetch_from_a_tier_stays_until_its_request_runs(
+    overloaded, make_engine, pool_name, pool_dir, tmp_path
+):
+    tiers = {"tiers": [f"file://{tmp_path}?timeout=60"]}
+    tokens = prompt(30 * BLOCK + 1)
+    reused(make_engine({"directory": str(pool_dir), **tiers}), tokens)
+    wait_until(lambda: len(list(tmp_path.glob("mckv1/??/*"))) == 30)
+    reader = make_engine(pool_of(100) | tiers)
+    result = reader.add(tokens)
+    reader.step()
+    wait_until(lambda: segments(pool_name, tokens, 29))
+    overload(overloaded, 2)
+    reader.run()
+    assert (result.tokens, result.reused) == (result.expected, 30 * BLOCK)

@@ -9,7 +9,6 @@ import traceback
 from pathlib import Path
 
 from mooncake_conn.pool.admin.audit import audit
-from mooncake_conn.pool.eviction.shadow_file import shadows_bytes
 from mooncake_conn.pool.index.table import MIN_SLOTS, table_bytes
 from mooncake_conn.pool.segments.segment import slot_bytes
 from mooncake_conn.pool.slots.allocator import MAX_RECORD_RESERVE_BYTES
@@ -43,8 +42,8 @@ def room_for(num_blocks, size=SIZE, num_rows=MIN_SLOTS):
     """The capacity that holds a table, one record and this many blocks."""
     needed = table_bytes(num_rows) + slot_bytes(0) + num_blocks * slot_bytes(size)
     capacity = needed
-    for _ in range(8):  # Both shares grow with the capacity.
-        capacity = needed + min(capacity // 64 + 1, MAX_RECORD_RESERVE_BYTES) + shadows_bytes(capacity)
+    for _ in range(8):  # The reserve grows with the capacity.
+        capacity = needed + min(capacity // 64 + 1, MAX_RECORD_RESERVE_BYTES)
     return capacity
 
 

@@ -1,20 +1,18 @@
 import contextlib
-import fcntl
+import itertools
 import random
-import threading
-import time
+import warnings
 
 import pytest
 
 from mooncake_conn.pool import transfer
-from mooncake_conn.pool.eviction import victims
-from mooncake_conn.pool.eviction.policy import Chain, Priorities
-from mooncake_conn.pool.eviction.shadow_file import Demand, Shadows
+from mooncake_conn.pool.eviction import hit_density, victims
+from mooncake_conn.pool.eviction.chain import Chain
+from mooncake_conn.pool.eviction.hit_density import STATE
+from mooncake_conn.pool.eviction.policy import NUM_PINS, Priorities
 from mooncake_conn.pool.index import doubling
-from mooncake_conn.pool.index.table import Field, Table
-from mooncake_conn.pool.segments.directory import Directory
+from mooncake_conn.pool.index.table import FIELDS_BYTES, HEADER_BYTES, Field
 from mooncake_conn.pool.slots import lease
-from mooncake_conn.settings import Settings
 from tests.tiers.hosts import NAMESPACE, BarePool
 
 from . import support
@@ -40,7 +38,7 @@ def test_a_chain_saved_in_steps_never_evicts_its_own_head(open_pool):
     assert support.slots_of(pool).table.header[Field.EVICTIONS] == 0
 
 
-def test_a_late_chunk_restamps_its_whole_chain(open_pool):
+def test_a_late_chunk_refreshes_its_whole_chain(open_pool):
     pool, hashes, other = open_pool(room_for(8)), chain("long", 5), chain("other", 4)
     put(pool, hashes[:4])
     put(pool, other)
@@ -108,13 +106,76 @@ def test_blocks_that_requests_return_to_outlast_one_off_prompts(open_pool):
     assert hits_of_returning_conversations(open_pool(room_for(20))) > 0.8 * 40 * 6 * 2
 
 
-def test_without_the_bonus_those_conversations_miss(open_pool, monkeypatch):
-    monkeypatch.setattr("mooncake_conn.pool.eviction.policy.MAX_COUNT", 1)
-    assert hits_of_returning_conversations(open_pool(room_for(20))) == 0
+def take_turns(pool, num_rounds, name="session", num_sessions=20):
+    """Sessions of four blocks after a shared one take turns. Returns the hits of the last round."""
+    sessions = [chain("system", 1) + chain(f"{name} {number}", 4) for number in range(num_sessions)]
+    return [serve(pool, sessions) for _ in range(num_rounds)][-1]
 
 
-def test_where_a_return_does_not_predict_the_next_there_is_no_bonus(open_pool):
-    """Agents take five quick steps each and leave. With a bonus, the blocks of those that left would fill the pool."""
+def test_sessions_that_need_twice_the_pool_stay_whole_or_go_whole(open_pool):
+    hits = take_turns(open_pool(room_for(41)), 10)
+    assert set(hits) == {1, 5} and hits.count(5) >= 8
+
+
+def test_a_get_and_the_put_that_follows_it_count_as_one_request(open_pool):
+    pool = open_pool(room_for(40))
+    hits = []
+    for number in range(200):
+        hashes = chain(number % 20, 4)
+        hits.append(get(pool, hashes))
+        put(pool, hashes)
+    assert sum(hits[-20:]) >= 8 * 4
+    assert support.slots_of(pool).policy.density.sizing().hit_rate == pytest.approx(sum(hits) / 800, abs=0.02)
+
+
+def test_under_overload_every_put_gets_in_and_can_be_read_back(open_pool):
+    pool = open_pool(room_for(41))
+    take_turns(pool, 10)
+    for hashes in (chain("new", 4), chain("long", 40), chain("system", 1) + chain("session 19", 4)):
+        assert put(pool, hashes) == get(open_pool(None), hashes) == len(hashes)
+
+
+def test_under_overload_a_long_put_is_safe_from_other_writers(open_pool, monkeypatch):
+    pool = open_pool(room_for(41))
+    other = open_pool(None)
+    take_turns(pool, 10)
+    commit = lease.WriteLease.commit
+    names = itertools.count()
+    monkeypatch.setattr(lease, "MAX_LEASE_BYTES", 2 * SIZE)
+
+    def commit_and_let_others_write(self):
+        commit(self)
+        with monkeypatch.context() as patch:
+            patch.setattr(lease.WriteLease, "commit", commit)
+            serve(other, [chain(next(names), 4) for _ in range(3)])
+
+    monkeypatch.setattr(lease.WriteLease, "commit", commit_and_let_others_write)
+    assert put(pool, chain("long", 8)) == get(pool, chain("long", 8)) == 8
+
+
+def test_a_branch_that_its_session_has_left_goes_before_older_blocks(open_pool):
+    pool = open_pool(room_for(16))
+    old, history, left = chain("old", 4), chain("history", 6), chain("left", 3)
+    put(pool, old)
+    put(pool, history + left)
+    put(pool, history + chain("retried", 3))
+    put(pool, chain("new", 3))
+    assert (get(pool, old), get(pool, history + left)) == (4, 6)
+
+
+def test_sessions_that_branch_off_a_long_system_prompt_do_not_abandon_each_other(open_pool):
+    pool = open_pool(room_for(6 + 2 * 8))
+    system = chain("system", 6)
+    sessions = [system + chain(number, 2) for number in range(6)]
+    put(pool, chain("old", 4))
+    serve(pool, sessions)
+    put(pool, chain("new", 6))
+    # Only the first time does the branch look like a retry.
+    assert [get(pool, hashes) for hashes in sessions] == [6, 8, 8, 8, 8, 8]
+
+
+def test_where_a_return_does_not_predict_the_next_the_pool_hits_as_lru(open_pool):
+    """Agents take five quick steps each and leave. Counting their returns would fill the pool with dead blocks."""
     pool, num_hits = open_pool(room_for(16)), 0
     for wave in range(20):
         for agent in list(range(8)) * 5:
@@ -122,15 +183,6 @@ def test_where_a_return_does_not_predict_the_next_there_is_no_bonus(open_pool):
             num_hits += pool.namespace(FACTS).match(hashes)
             put(pool, hashes)
     assert num_hits == 20 * 8 * 4 * 2
-
-
-def test_a_shared_system_prompt_does_not_set_the_gap_between_turns(pool):
-    header = support.slots_of(pool).table.header
-    for number in range(5):
-        put(pool, chain("system", 2) + chain(number, 3), 1)
-    assert header[Field.GAP] == 0
-    put(pool, chain("system", 2) + chain(0, 4), 1)
-    assert header[Field.GAP] > 0
 
 
 def test_no_block_outlives_an_earlier_one_of_its_chain(open_pool):
@@ -171,94 +223,58 @@ def serve(pool, chains):
 def test_blocks_that_were_popular_make_way_when_the_workload_changes(open_pool):
     pool = open_pool(room_for(20))
     assert hits_of_returning_conversations(pool) > 0.8 * 40 * 6 * 2
-    # Each of these comes back once, after six others. Their blocks fit only if those with a bonus go.
-    pairs = [chain(f"pair {number // 14} {number % 7}", 2) for number in range(14 * 4)]
+    # Each of these comes back once, after six others. Their blocks fit only if the popular ones go.
+    pairs = [chain(f"pair {number // 14} {number % 7}", 2) for number in range(14 * 12)]
     hits = serve(pool, pairs)
-    assert hits[14:] == ([0] * 7 + [2] * 7) * 3
+    assert hits[-42:] == ([0] * 7 + [2] * 7) * 3
 
 
-def test_a_stamp_that_is_lowered_from_outside_goes_first(open_pool):
+def test_sessions_that_were_kept_make_way_for_the_next_ones(open_pool):
+    pool = open_pool(room_for(41))
+    take_turns(pool, 10)
+    assert take_turns(pool, 5, "later").count(5) >= 8
+    assert take_turns(pool, 8, "few", num_sessions=10) == [5] * 10
+
+
+def test_a_priority_that_is_lowered_from_outside_goes_first(open_pool):
     pool, old, dead = open_pool(room_for(20)), chain("old", 10), chain("dead", 10)
     put(pool, old)
     put(pool, dead)
     rows = support.slots_of(pool).table.rows
-    rows.stamp[rows.tick == rows.tick.max()] = 1
+    rows.priority[rows.tick == rows.tick.max()] = 1
     put(pool, chain("new", 10))
     assert (get(pool, old), sum(present(pool, dead))) == (10, 0)
 
 
-@pytest.mark.parametrize("harm", ["deleted", "emptied", "overwritten", "locked"])
-def test_losing_the_shadow_caches_does_no_harm(open_pool, pool_dir, caplog, harm):
-    pool = open_pool(room_for(20))
-    serve(pool, [chain(number, 4) for number in range(8)])
-    (path,) = pool_dir.glob("*.shadows")
-    with open(path, "r+b", buffering=0) as file:
-        {
-            "deleted": path.unlink,
-            "emptied": file.truncate,
-            "overwritten": lambda: support.overwrite(path, 50, b"\xff" * 500),
-            "locked": lambda: fcntl.flock(file, fcntl.LOCK_EX),
-        }[harm]()
-        assert serve(pool, [chain(f"later {number % 4}", 4) for number in range(8)]) == [0] * 4 + [4] * 4
-    assert get(pool, chain("later 0", 4)) == 4
-    assert support.slots_of(pool).shadows.read().num_requests == 8
-    support.assert_sound(pool)
+@pytest.mark.parametrize("seed", range(4))
+def test_garbage_in_what_was_learnt_costs_only_hits(open_pool, caplog, seed):
+    pool = open_pool(room_for(41))
+    take_turns(pool, 3)
+    assert STATE.itemsize + 8 * NUM_PINS <= HEADER_BYTES - FIELDS_BYTES
+    garbage = random.Random(seed).randbytes(HEADER_BYTES - FIELDS_BYTES)
+    # Small bytes make numbers that pass for real ones.
+    support.overwrite(support.table_of(pool), FIELDS_BYTES, bytes(byte >> seed for byte in garbage))
+    with warnings.catch_warnings(action="error"):
+        take_turns(pool, 5)
+    support.assert_no_capacity_is_lost(pool)
     assert not caplog.messages
 
 
-def test_requests_during_a_lock_on_the_shadow_caches_count_once_it_ends(open_pool, pool_dir):
-    pool = open_pool(room_for(20))
-    serve(pool, [chain("first", 4)])
-    (path,) = pool_dir.glob("*.shadows")
-    with open(path, "rb") as file:
-        fcntl.flock(file, fcntl.LOCK_SH)
-        serve(pool, [chain(number, 4) for number in range(8)])
-        fcntl.flock(file, fcntl.LOCK_EX)
-        assert support.slots_of(pool).shadows.read(timeout=0).num_requests == 1
-    serve(pool, [chain("last", 4)])
-    assert support.slots_of(pool).shadows.read().num_requests == 10
-
-
-def test_shadow_caches_that_a_thread_updates_come_out_the_same(pool_dir):
-    def caches_after_traffic(may_defer):
-        folder = pool_dir / str(may_defer)
-        folder.mkdir()
-        directory = Directory(Settings(directory=str(folder)))
-        table = Table.open(directory, 1 << 30)
-        shadows, generator = Shadows(directory, table, lambda _: 3000), random.Random(0)
-        for _ in range(300):
-            request, hashes = Chain(NAMESPACE), chain(generator.randrange(100), 100)
-            for start, demand in ((0, Demand(0, 50, 1)), (50, None)):
-                request.follow(hashes[: start + 50])
-                request.use(table)
-                shadows.note(request, 0, range(start, start + 50), 1, demand, may_defer=may_defer)
-        shadows.wait_for_update()
-        shadows.note(request, 0, range(100), 1, None)
-        return shadows.read()
-
-    deferred = caches_after_traffic(True)
-    assert deferred.num_requests == 300
-    assert deferred.to_bytes() == caches_after_traffic(False).to_bytes()
-
-
-def test_put_leaves_large_shadow_caches_to_the_thread_and_close_waits_for_it(open_pool, monkeypatch):
-    update, threads = Shadows._update, set()
-
-    def slow_update(self):
-        threads.add(threading.current_thread())
-        time.sleep(0.02)  # So that batches are left when the pool closes.
-        return update(self)
-
-    monkeypatch.setattr(Shadows, "_update", slow_update)
-    monkeypatch.setattr("mooncake_conn.pool.eviction.shadow_file.MIN_DEFERRED_ENTRIES", 0)
-    pool = open_pool(room_for(20))
-    assert serve(pool, [chain(number % 4, 4) for number in range(8)]) == [0] * 4 + [4] * 4
-    pool.close()
-    assert support.slots_of(open_pool(room_for(20))).shadows.read().num_requests == 8
-    assert threading.current_thread() not in threads
+def test_the_pin_of_a_process_that_died_expires(open_pool):
+    pool = open_pool(room_for(8))
+    put(pool, chain("pinned", 4))
+    slots = support.slots_of(pool)
+    dead = Chain(bytes.fromhex(pool.namespace(FACTS).digest))
+    dead.request = slots.table.header[Field.CLOCK]
+    dead.pin(slots.policy)
+    serve(pool, [chain(number, 2) for number in range(200)])
+    assert present(pool, chain("pinned", 4)) == [1] * 4
+    serve(pool, [chain(number, 2) for number in range(200, 300)])
+    assert present(pool, chain("pinned", 4)) == [0] * 4
 
 
 def test_a_large_table_is_searched_in_windows_and_still_gives_up_its_oldest(open_pool, monkeypatch):
+    monkeypatch.setattr(hit_density, "LEAD_TO_START", 1000)
     monkeypatch.setattr(victims, "WINDOW_ROWS", 64)
     monkeypatch.setattr(victims, "SAMPLE_ROWS", 128)
     pool, chains = open_pool(room_for(400, 1, 512)), [chain(number, 4) for number in range(100)]

@@ -97,8 +97,7 @@ def test_a_doubling_whose_process_died_is_done_again_when_the_rows_run_out(almos
 
 def test_an_unfinished_doubling_does_not_take_the_pool_past_its_capacity(almost_due, between_slices):
     die_while_doubling(almost_due, between_slices)
-    for _ in range(2):  # The shadow caches shrink with the capacity.
-        almost_due.resize(almost_due.used_bytes)
+    almost_due.resize(almost_due.used_bytes)
     assert_nothing_was_lost(almost_due)
 
 

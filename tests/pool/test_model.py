@@ -102,7 +102,7 @@ class PoolAgainstDictionary(RuleBasedStateMachine):
     def is_sound(self):
         support.assert_sound(self.pools[0])
         names = support.store_of(self.pools[0]).directory.names()
-        assert len(set(names) - {"table", "shadows"}) - sum("slot" in name for name in names) == len(self.stored)
+        assert len(set(names) - {"table"}) - sum("slot" in name for name in names) == len(self.stored)
         assert all(bytes(data) == self.stored[key] for key, data in self.viewed.items())
 
 

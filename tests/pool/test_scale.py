@@ -1,14 +1,12 @@
 """Work and memory do not grow with the pool. `make stress` runs the full size, and times it."""
 
 import gc
-import math
 import resource
 import sys
 import tracemalloc
 from unittest import mock
 
 from mooncake_conn.pool.admin.records import Record, read_records, write_record
-from mooncake_conn.pool.eviction import shadow_file
 from mooncake_conn.pool.index.table import Table
 from mooncake_conn.pool.segments import copies, mapping
 from tests.conftest import require
@@ -61,7 +59,6 @@ def test_a_write_follows_the_limit_on_descriptors_as_it_changes(open_pool):
 
 def test_a_request_costs_the_same_calls_and_rows_in_a_pool_ten_times_as_large(open_pool, pool_dir, monkeypatch):
     check_rows = Table.check_rows  # Each scan for victims starts with it.
-    monkeypatch.setattr(shadow_file, "MIN_DEFERRED_ENTRIES", math.inf)  # The calls of another thread would not count.
 
     def cost(num_blocks, num_rows):
         pool = filled(open_pool, pool_dir / str(num_rows), num_blocks, num_rows)

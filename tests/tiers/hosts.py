@@ -12,7 +12,7 @@ import numpy as np
 from mooncake_conn.counters import Counters
 from mooncake_conn.identity import ALGORITHM_FACT, SEED_FACT, namespace_digest
 from mooncake_conn.pool import transfer
-from mooncake_conn.pool.eviction.policy import Chain
+from mooncake_conn.pool.eviction.chain import Chain
 from mooncake_conn.pool.index.prefix_index import Group, PrefixIndex
 from mooncake_conn.pool.index.table import hash_keys
 from mooncake_conn.pool.segments.buffers import Pieces

@@ -14,7 +14,6 @@ from ..segments import segment
 from ..segments.directory import (
     BLOCK_NAME,
     DRAFT_NAME,
-    SHADOWS_NAME,
     SLOT_NAME,
     TABLE_NAME,
     UntrustedFileError,
@@ -24,6 +23,7 @@ from ..segments.file import File
 from ..segments.mapping import map_file
 from ..slots.allocator import Slots
 from . import maintenance
+from .migration import SHADOWS_NAME
 
 
 @dataclass(frozen=True)
@@ -150,7 +150,7 @@ class _Auditor:
         if size > rows.size.item(slot):
             return "uncharged memory"
         key = rows.key.item(slot)
-        if not key and rows.stamp.item(slot) == CLEARED:
+        if not key and rows.priority.item(slot) == CLEARED:
             return "uncleared block"
         if not key:
             self.report.num_leftovers += 1

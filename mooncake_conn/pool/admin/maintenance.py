@@ -25,13 +25,13 @@ def resize(slots: Slots, capacity: int) -> None:
                 f"the pool with {slots.directory.command('clear --remove')} and create it again."
             )
         table.header[Field.CAPACITY] = capacity
-        slots.shadows.restart()
+        slots.policy.density.forget_hits()
     evict_to_capacity(slots)
 
 
 def evict_to_capacity(slots: Slots) -> bool:
     table = slots.table
-    for slot, _ in Victims(table, slots.shadows).candidates(MAX_TICK):
+    for slot, _ in Victims(slots.policy).candidates(MAX_TICK):
         if table.used_bytes <= table.capacity:
             break
         free_slot(slots, slot)
@@ -51,7 +51,9 @@ def clear(slots: Slots, model: bytes | None = None) -> tuple[int, int]:
             slots.unpublish_in_use(slot)
         num_bytes += freed or 0
     drop_unneeded_records(slots)
-    slots.shadows.remove()
+    if model is None:
+        rows.history[:] = 0
+        slots.policy.density.forget()
     later_bytes, num_left = finish_clearing(slots, ATTACH_TIMEOUT_SECONDS)
     return num_bytes + later_bytes, num_left
 
@@ -65,14 +67,14 @@ def finish_clearing(slots: Slots, timeout: float) -> tuple[int, int]:
         return num_bytes, num_left
     table.header[Field.ERASING] = 0
     deadline = time.monotonic() + timeout
-    for slot in np.flatnonzero(table.rows.stamp == CLEARED).tolist():
+    for slot in np.flatnonzero(table.rows.priority == CLEARED).tolist():
         table.header[Field.ERASING] = 1  # Only a call that finds nothing leaves it off.
         locked = slots.lock(slot, max(deadline - time.monotonic(), 0))
         if locked is None:
-            num_left += table.rows.stamp.item(slot) == CLEARED
+            num_left += table.rows.priority.item(slot) == CLEARED
             continue
         with locked.file:
-            if table.rows.stamp.item(slot) == CLEARED:
+            if table.rows.priority.item(slot) == CLEARED:
                 slots.release(locked)
                 num_bytes += locked.file.status.st_blocks * 512
     return num_bytes, num_left

@@ -7,6 +7,8 @@ from ..index.table import VERSION
 from ..segments.directory import BLOCK_NAME, SLOT_NAME, block_name
 from ..slots.allocator import Slots
 
+SHADOWS_NAME = "shadows"  # Format 1 kept hints for eviction here.
+
 
 def migrate(slots: Slots) -> None:
     """Upgrade the table, and move the blocks' links into their private folder.
@@ -18,6 +20,8 @@ def migrate(slots: Slots) -> None:
     if slots.table.version < VERSION:
         slots.table.upgrade()
     inodes = directory.inodes(with_links=False)
+    if SHADOWS_NAME in inodes and directory.is_trusted(SHADOWS_NAME):
+        directory.unlink(SHADOWS_NAME)
     old_links = list(filter(BLOCK_NAME.fullmatch, inodes))
     if not old_links:
         return

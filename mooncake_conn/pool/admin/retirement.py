@@ -5,16 +5,16 @@ from collections.abc import Collection
 
 import numpy as np
 
-from ..eviction.policy import MAX_CHAIN_BLOCKS
+from ..eviction.policy import pack, positions_of
 from ..index.table import BusyError
 from ..slots.allocator import Slots
 from .records import Record, read_record
 
 
 def retire(slots: Slots, models: Collection[bytes]) -> None:
-    """Lower the stamps of those models that no live engine shares, and drop their records. This scans the table once.
+    """Demote the blocks of those models that no live engine shares, and drop their records. This scans the table once.
 
-    The blocks stay until their room is needed, and a request for one raises its stamp again.
+    The blocks stay until their room is needed, and a request for one raises its priority again.
     """
     rows = slots.table.rows
     model_of_row = rows.model.copy()
@@ -26,8 +26,7 @@ def retire(slots: Slots, models: Collection[bytes]) -> None:
         if any(_is_sharing(read_record(slots, slot)) for slot in record_slots):
             continue
         blocks = own[~is_record]
-        # The low bits of a stamp put a chain's tail before its head. Half of them is less than any request's stamp.
-        rows.stamp[blocks] = (rows.stamp[blocks] - 1) % MAX_CHAIN_BLOCKS // 2 + 1
+        rows.priority[blocks] = pack(0, np.ones_like(blocks), positions_of(rows.priority[blocks]))
         for slot in record_slots:
             _drop_record(slots, slot, model)
 

@@ -1,263 +1,134 @@
-"""Which block goes first: the least recently used, with a bonus for blocks that requests come back to.
+"""Ranks the blocks: first go those that nobody will ask for, then the others by hit density or by LRU, and last those
+that a request is about to read. Of one request's blocks, the last goes first.
 
-Time is a logical clock that counts requests, so that a replay at full speed behaves like an engine.
+A row's priority packs the request that last used it, its class and its position. So what later happens to that request
+changes one number, and none of its rows.
 """
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ..index.table import MIN_SLOTS, Field, Integers, Keys, Table, hash_keys, namespace_key
-from ..segments import kernel
+from ..index.table import Field, Integers, Table
+from .history import CLOCK_MASK
+from .hit_density import CLASS_MASK, NUM_AGES, NUM_CLASSES, STATE, HitDensity
 
 POSITION_BITS = 20
 MAX_CHAIN_BLOCKS = 1 << POSITION_BITS
-RESERVED_POSITION = MAX_CHAIN_BLOCKS // 2  # Added to a block's position, it keeps its stamp under every policy.
-MAX_COUNT = 8
-GAP_SCALE = 256  # The mean gap is stored in fixed point.
-GAP_WINDOW = 64  # Samples that the running mean spans.
-ODDS_WINDOW = 1 << 17  # Requests for a block that the odds of a return span.
-RENEWAL_SHARE = 1 / 32  # Of the table's rows, which are evicted before a running request is stamped again.
-PROBE_STRIDE = 32  # One block in so many tells how far another request has stamped a chain.
-SPARE_KEYS = 256  # A growing chain is copied once in so many blocks.
+SHARED = 32  # Beside the class: a pinned request had this block, so it stays while any earlier request is pinned.
+MARK_BITS = 6
+REQUEST_SHIFT = POSITION_BITS + MARK_BITS
 
-# An entry of the history: 28 bits of the key, 4 of the count, and the low 32 of the clock at the last request.
-_TAG_SHIFT = 36
-_COUNT_SHIFT = 32
-_COUNT_MASK = 15
-_CLOCK_MASK = (1 << 32) - 1
+NUM_PINS = 216  # All that the header has room for. With more, the one that would expire first is lost.
+MIN_PIN_TICKS = 256  # A pin expires, since its process may die.
+GRACE_SHARE = 32  # After a write, blocks stay pinned until about one in so many of the pool's blocks is newer.
+
+_STEPS_PER_OCTAVE = 8
+_DEAD, _ABANDONED, _LOWEST, _PINNED = 0, 1, 2, 1 << 15
+_MAX_AGE = 1 << 25
+LOWEST_PINNED_RANK = ((2 * _PINNED - 1) * _MAX_AGE - 1) << POSITION_BITS
 
 
 class Priorities(NamedTuple):
-    """The rank of some blocks in the order of eviction.
-
-    Writing them evicts nothing that was used since `tick`.
-    """
+    """What to write in some blocks' rows. Writing them evicts nothing that was used since `tick`."""
 
     tick: int
-    stamps: Sequence[int]
+    values: Sequence[int]
 
     def within(self, span: slice) -> "Priorities":
-        return Priorities(self.tick, self.stamps[span])
+        return Priorities(self.tick, self.values[span])
 
 
-class Ranking(NamedTuple):
-    """How a chain stamps its blocks at one moment."""
-
-    tick: int
-    bonuses: Integers  # In ticks. The last is that of all later blocks.
-
-    def stamps(self, positions: Integers) -> Integers:
-        bonuses: Integers = self.bonuses[np.minimum(positions, len(self.bonuses) - 1)]
-        return self.recencies(positions) + (bonuses << POSITION_BITS)
-
-    def recencies(self, positions: Integers) -> Integers:
-        """Return the stamps of plain LRU. Subtracting the position evicts a chain's tail before its head."""
-        return (self.tick << POSITION_BITS) - positions
+def pack(request: int, marks: Integers, positions: Integers) -> Integers:
+    return (((request << MARK_BITS) + marks) << POSITION_BITS) - positions
 
 
-class Chain:
-    """One request's blocks, first block first. All parts of one position get the same stamp.
-
-    A block that the request gains later takes the request's tick, and so goes before all earlier
-    ones. That protects the head without a touch.
-    """
-
-    def __init__(self, model: bytes) -> None:
-        self.keys: Keys = np.empty(0, np.uint64)
-        self._buffer = self.keys  # The keys, and room for more. A key that was written never changes.
-        self._model_key = namespace_key(model)
-        self._bonuses: Integers = np.zeros(1, np.int64)
-        self._generation: int | None = None
-        self._tick = 0
-        self._num_evictions = 0  # The pool's count when the chain got its tick.
-
-    def follow(self, hashes: Sequence[bytes]) -> None:
-        """Add the keys of the hashes that a request has gained since the last call."""
-        start = len(self.keys)
-        stop = min(len(hashes), MAX_CHAIN_BLOCKS)
-        if stop <= start:
-            return
-        if stop > len(self._buffer):
-            self._buffer = np.empty(stop + SPARE_KEYS, np.uint64)
-            self._buffer[:start] = self.keys
-        self._buffer[start:stop] = hash_keys(hashes[start:stop])
-        self.keys = self._buffer[:stop]
-
-    def is_ranked(self, table: Table) -> bool:
-        return self._generation == table.generation
-
-    def use(self, table: Table, *, is_request: bool = True) -> None:
-        """Advance the clock, and work out the stamps. Only the first call counts as a request for the blocks."""
-        table.header[Field.CLOCK] += 1
-        self.renew(table)
-        if not self.is_ranked(table):
-            self._generation = table.generation
-            counts = _count(table, self.keys ^ self._model_key, self._tick, is_request=is_request)
-            # A block is worth no less than any after it, even if the history has lost it.
-            counts = np.maximum.accumulate(counts[::-1])[::-1]
-            self._bonuses = np.append(np.log2(counts) * _bonus_ticks(table), 0).astype(np.int64)
-
-    def renew(self, table: Table) -> None:
-        """Take the clock's present tick. The blocks get it when they are refreshed."""
-        self._tick = table.header[Field.CLOCK]
-        self._num_evictions = table.header[Field.EVICTIONS]
-
-    def has_aged(self, table: Table) -> bool:
-        """Return whether so much has happened in the pool that a running request should be renewed.
-
-        It waits for a fixed share of the pool, so renewals cost a few rows for each row that is
-        written or hit, however long the requests are.
-        """
-        if table.header[Field.CLOCK] == self._tick:
-            return False
-        rows = table.rows
-        if table.header[Field.EVICTIONS] - self._num_evictions > rows.count * RENEWAL_SHARE:
-            return True
-        # Hits push a request towards eviction too.
-        ticks = rows.tick[:: rows.count // MIN_SLOTS]
-        return bool(4 * np.count_nonzero(ticks > self._tick) > 3 * np.count_nonzero(ticks))
-
-    def num_fresh(self, table: Table, namespaces: Sequence[bytes], positions: slice) -> int:
-        """Return how many of the leading blocks another request has given the chain's tick and rank already.
-
-        Requests stamp their chains from the head on, so a sample of the blocks answers for those between them.
-        """
-        rows = table.rows
-        probes = slice(positions.start, positions.stop, positions.step * PROBE_STRIDE)
-        slots = rows.find(self._part_keys(namespaces, probes))
-        num_probes = len(slots) // len(namespaces)
-        stamps = np.tile(self.stamps(_as_array(range(len(self.keys))[probes])), len(namespaces))
-        stale = np.flatnonzero((slots < 0) | (rows.tick[slots] < self._tick) | (rows.stamp[slots] < stamps))
-        if len(stale):
-            num_probes = int((stale % num_probes).min())
-        return max(num_probes - 1, 0) * PROBE_STRIDE
-
-    def refresh(self, table: Table, namespace: bytes, positions: slice = slice(None)) -> Integers:
-        """Stamp those of the blocks that are present, and return each one's slot or -1."""
-        return self.refresh_parts(table, [namespace], positions)
-
-    def refresh_parts(self, table: Table, namespaces: Sequence[bytes], positions: slice) -> Integers:
-        """Refresh the blocks in each namespace, and return the slots of one namespace after another."""
-        rows = table.rows
-        slots = rows.find(self._part_keys(namespaces, positions))
-        stamps = np.concatenate([self.stamps(_as_array(range(len(self.keys))[positions]))] * len(namespaces))
-        present = slots >= 0
-        found = slots[present]
-        rows.stamp[found] = np.maximum(rows.stamp[found], stamps[present])
-        # A later request may have used the block while this one ran.
-        rows.tick[found] = np.maximum(rows.tick[found], self._tick)
-        return slots
-
-    def let_go(self, table: Table, namespaces: Sequence[bytes], positions: slice) -> None:
-        """Age by one tick the blocks that a window has passed, so that the request's later ones can replace them."""
-        rows = table.rows
-        slots = rows.find(self._part_keys(namespaces, positions))
-        slots = slots[slots >= 0]
-        slots = slots[rows.tick[slots] == self._tick]
-        rows.tick[slots] = max(self._tick - 1, 0)
-        rows.stamp[slots] -= 1 << POSITION_BITS
-
-    def ranking(self) -> Ranking:
-        return Ranking(self._tick, self._bonuses)
-
-    def stamps(self, positions: Integers) -> Integers:
-        return self.ranking().stamps(positions)
-
-    def priorities(self, positions: Sequence[int] | None = None) -> Priorities:
-        chosen = np.arange(len(self.keys)) if positions is None else np.array(positions, np.int64)
-        return Priorities(self._tick, self.stamps(chosen).tolist())
-
-    def _part_keys(self, namespaces: Sequence[bytes], positions: slice) -> Keys:
-        namespace_keys = np.array([namespace_key(namespace) for namespace in namespaces])
-        return (namespace_keys[:, None] ^ self.keys[positions]).ravel()
+def positions_of(priorities: Integers) -> Integers:
+    return -priorities & (MAX_CHAIN_BLOCKS - 1)
 
 
-def positions_of(stamps: Integers) -> Integers:
-    return -stamps & (MAX_CHAIN_BLOCKS - 1)
+class Policy:
+    """A request is known by the tick at which it began."""
 
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        self.density = HitDensity(table, table.spare_bytes[: STATE.itemsize])
+        self._pins = table.spare_bytes[-8 * NUM_PINS :].view(np.uint32).reshape(-1, 2)  # A request, and until when.
+        self._levels = np.zeros((0, 0), np.int64)
+        self._levels_until = 0
 
-def without_bonus(stamps: Integers, ticks: Integers) -> Integers:
-    """Return the stamps that plain LRU would have given to some rows. One that is lower already stays."""
-    positions = positions_of(stamps)
-    plain = np.minimum(stamps, (ticks << POSITION_BITS) - positions)
-    return np.where(positions >= RESERVED_POSITION, stamps, plain)
+    def pin(self, request: int, place: int | None, *, is_grace: bool = False) -> int:
+        """Keep a request's blocks until the pin expires or is replaced. Return its place, to give with the next one."""
+        clock = self.table.header[Field.CLOCK]
+        lru_age = self.density.lru_age()
+        num_ticks = lru_age // GRACE_SHARE if is_grace else max(lru_age // 2, MIN_PIN_TICKS)
+        if place is None:
+            place = int(self._ticks_left().argmin())
+        self._pins[place] = request & CLOCK_MASK, (clock + num_ticks) & CLOCK_MASK
+        return place
 
+    def holds_pin(self, request: int, place: int) -> bool:
+        return bool(self._pins.item(place, 0) == request & CLOCK_MASK)
 
-def _as_array(numbers: range) -> Integers:
-    # Other numpy functions keep the GIL for up to 500 numbers, but `arange` always gives it up.
-    return np.array(numbers, np.int64) if len(numbers) <= 500 else np.arange(numbers.start, numbers.stop, numbers.step)
+    def unpin(self, request: int) -> None:
+        """End all pins on a request, whoever has set them."""
+        self._pins[self._pins[:, 0] == request & CLOCK_MASK] = 0
 
+    def pinned_requests(self) -> Integers:
+        clock = self.table.header[Field.CLOCK]
+        ages = (np.uint32(clock & CLOCK_MASK) - self._pins[:, 0]).view(np.int32)
+        return clock - ages[self._ticks_left() >= 0].astype(np.int64)
 
-def _count(table: Table, keys: Keys, tick: int, *, is_request: bool) -> Integers:
-    """Return how many requests have had each block, this one included.
+    def set_abandoned(self, request: int, is_abandoned: bool) -> None:
+        """The blocks of an abandoned request go first, but for those that a later one has used."""
+        abandoned = self.table.rows.abandoned
+        if is_abandoned or abandoned.item(request % len(abandoned)) == request & CLOCK_MASK:
+            abandoned[request % len(abandoned)] = request & CLOCK_MASK if is_abandoned else 0
 
-    The history outlives eviction.
-    """
-    rows = table.rows
-    if kernel.is_native and not is_request:
-        stored = np.frombuffer(kernel.native.request_counts(rows.memory, keys.tobytes()), np.int64)
-        return np.asarray(np.minimum(np.maximum(stored, 1), MAX_COUNT))
-    buckets = rows.buckets(keys)
-    tags = keys >> np.uint64(_TAG_SHIFT)
-    ways = _choose_ways(rows.history[buckets], tags, tick)
-    entries = rows.history[buckets, ways]
-    known = (entries >> _TAG_SHIFT) == tags
-    stored_counts = (entries >> _COUNT_SHIFT) & _COUNT_MASK
-    seen = np.where(known, stored_counts.astype(np.int64), 0)
-    counts: Integers = np.clip(seen + is_request, 1, MAX_COUNT)
-    if is_request:
-        count_bits = counts.astype(np.uint64) << _COUNT_SHIFT
-        rows.history[buckets, ways] = (tags << _TAG_SHIFT) | count_bits | (tick & _CLOCK_MASK)
-        _tally(table, counts)
-    if is_request and known.any():
-        last = int(np.flatnonzero(known)[-1])
-        # Only a conversation's next turn tells the gap. A shared system prompt comes back much sooner.
-        if last >= 1 and 2 * (last + 1) >= len(keys):
-            _sample_gap(table, (tick - entries.item(last)) & _CLOCK_MASK)
-    return counts
+    def ranks(self, priorities: Integers, ticks: Integers) -> Integers:
+        """Return a number for each of some rows. The lowest is evicted first."""
+        table = self.table
+        clock = table.header[Field.CLOCK]
+        positions = positions_of(priorities)
+        marks = (priorities + positions) >> POSITION_BITS
+        requests = marks >> MARK_BITS
+        self.density.check()
+        if self.density["is_leading"]:
+            steps = (np.log2(np.maximum(clock - requests, 0) + 1) * _STEPS_PER_OCTAVE).astype(np.intp)
+            levels = self._levels_by_age()[marks & CLASS_MASK, np.minimum(steps, NUM_AGES * _STEPS_PER_OCTAVE - 1)]
+        else:
+            levels = np.full(len(ticks), _LOWEST)
+        abandoned = table.rows.abandoned
+        levels[abandoned[requests & (len(abandoned) - 1)] == requests & CLOCK_MASK] = _ABANDONED
+        pinned = np.sort(self.pinned_requests())
+        if len(pinned):
+            (recent,) = (requests >= pinned[0]).nonzero()
+            is_pinned = pinned[pinned.searchsorted(requests[recent], "right") - 1] == requests[recent]
+            levels[recent[is_pinned | (marks[recent] & SHARED != 0)]] = _PINNED
+        levels[requests <= 0] = _DEAD
+        ages = np.minimum(clock - ticks, _MAX_AGE)
+        return np.asarray(((levels * 2 * _MAX_AGE - ages) << POSITION_BITS) - positions)
 
+    def _ticks_left(self) -> NDArray[np.int32]:
+        """Return a negative number for a place that has no pin."""
+        clock = np.uint32(self.table.header[Field.CLOCK] & CLOCK_MASK)
+        left = (self._pins[:, 1] - clock).view(np.int32)
+        left[self._pins[:, 0] == 0] = -1
+        return left
 
-def _choose_ways(buckets: Keys, tags: Keys, tick: int) -> Integers:
-    """Return each key's own entry in its bucket of the history, or else the oldest."""
-    num_ways = buckets.shape[1]
-    ways = np.full(len(tags), -1)
-    matches = np.flatnonzero((buckets >> _TAG_SHIFT) == tags[:, None])
-    ways[matches // num_ways] = matches % num_ways
-    new = np.flatnonzero(ways < 0)
-    ages = (tick - buckets[new].view(np.int64)) & _CLOCK_MASK
-    # The jitter breaks ties, so that new keys in one bucket do not all choose the same empty entry.
-    jitter = (tags[new].view(np.int64)[:, None] + np.arange(num_ways)) & (num_ways - 1)
-    ways[new] = (ages * num_ways + jitter).argmax(axis=1)
-    return ways
-
-
-def _tally(table: Table, counts: Integers) -> None:
-    """Count first, second and third requests. Halving the tallies lets old requests fade."""
-    tallies = np.asarray(table.header[Field.FIRST_REQUESTS : Field.THIRD_REQUESTS + 1])
-    updated = tallies + np.bincount(counts, minlength=4)[1:4]
-    tallies[:] = updated // 2 if updated.sum() > ODDS_WINDOW else updated
-
-
-def _bonus_ticks(table: Table) -> float:
-    """Return how many ticks longer a block stays for each doubling of its count.
-
-    The odds that a block is requested again fall by about exp(-t / gap) while it is idle for a time
-    t. So a block whose odds start r times as high is worth keeping gap * ln(r) longer. If one
-    return does not make the next more likely, the bonus is zero, which is plain LRU.
-    """
-    tallies = table.header[Field.FIRST_REQUESTS : Field.THIRD_REQUESTS + 1]
-    first, second, third = (max(tally, 0) + 1 for tally in tallies)
-    odds_of_second = second / max(first - second, 1)
-    odds_of_third = third / max(second - third, 1)
-    log_ratio = math.log(odds_of_third / odds_of_second)
-    mean_gap = table.header[Field.GAP] / GAP_SCALE
-    return mean_gap * min(max(log_ratio, 0), 1)
-
-
-def _sample_gap(table: Table, gap: int) -> None:
-    # A huge gap is a negative one that wrapped: another process recorded a later tick than ours.
-    if gap < 1 << 31:
-        table.header[Field.GAP] += (gap * GAP_SCALE - table.header[Field.GAP]) // GAP_WINDOW
+    def _levels_by_age(self) -> Integers:
+        """Return the densities as whole numbers, for each class and in fine steps of age."""
+        clock = self.table.header[Field.CLOCK]
+        if clock >= self._levels_until:
+            self._levels_until = clock + 32
+            densities = self.density.densities()
+            # Interpolating the logarithms would evict a block just before the last age at which its class returns.
+            octaves = (np.arange(NUM_AGES * _STEPS_PER_OCTAVE) + 0.5) / _STEPS_PER_OCTAVE - 0.5
+            lower = octaves.clip(0, NUM_AGES - 2).astype(np.intp)
+            weights = (octaves - lower).clip(0, 1)
+            smooth = densities[:, lower] * (1 - weights) + densities[:, lower + 1] * weights
+            levels = ((np.log(smooth + 1e-17) + 40) * 256).clip(_LOWEST, _PINNED - 1).astype(np.int64)
+            self._levels = levels[np.minimum(np.arange(CLASS_MASK + 1), NUM_CLASSES - 1)]
+        return self._levels

@@ -1,14 +1,14 @@
 """Chooses the slots to evict, at a cost that does not grow with the table."""
 
+import time
 from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from ..index.table import MAX_TICK, Field, Integers, Table
-from .policy import without_bonus
-from .shadow_file import Shadows
+from ..index.table import MAX_TICK, Field, Integers
+from .policy import LOWEST_PINNED_RANK, Policy
 
 WINDOW_ROWS = 1 << 15  # The most rows that one refill of the queue reads, beside its sample.
 SAMPLE_ROWS = 1 << 12
@@ -17,29 +17,32 @@ MIN_BATCH = 8
 MAX_BATCH = 2048
 
 Candidate = tuple[int, int]
-"""A slot to evict, and the stamp that it had when it was chosen."""
+"""A slot to evict, and its row's `version` when it was chosen."""
 
 
 class _Idle(NamedTuple):
     """Slots that may be evicted. The lowest rank goes first."""
 
     slots: Integers
-    stamps: Integers
+    versions: Integers
     ranks: Integers
+
+
+class _Batch(NamedTuple):
+    candidates: list[Candidate]
+    is_pinned: bool
 
 
 class Victims:
     """This process's queue of slots to evict, which is refilled in batches.
 
     A small table is read whole. In a large one, a sample of the rows tells how low a rank must be,
-    and in which window of rows to look. Stamps always have their bonus, and it is ignored here while
-    plain LRU hits more, so a change of order holds for all blocks at once.
+    and in which window of rows to look.
     """
 
-    def __init__(self, table: Table, shadows: Shadows) -> None:
-        self._table = table
-        self._shadows = shadows
-        self._has_bonus = False
+    def __init__(self, policy: Policy) -> None:
+        self._table = policy.table
+        self._policy = policy
         self._queue: deque[Candidate] = deque()
         self._num_samples = 0
 
@@ -47,45 +50,56 @@ class Victims:
         self._queue.appendleft((free_slot, 0))
 
     def candidates(self, tick: int, num_wanted: int = 1) -> Iterator[Candidate]:
-        """Yield slots with the stamp that each was chosen for, lowest first, and no such pair twice."""
+        """Yield slots with the version that each was chosen at, lowest first, and no such pair twice."""
         offered: list[Candidate] = []
+        queue = self._queue
         while True:
             try:
-                candidate = self._queue.popleft()
+                candidate = queue.popleft()
             except IndexError:
-                stamps = self._table.rows.stamp
-                offered = [(slot, stamp) for slot, stamp in offered if stamps.item(slot) == stamp]
-                batch = self._lowest(tick, [slot for slot, _ in offered], num_wanted)
+                rows = self._table.rows
+                offered = [(slot, version) for slot, version in offered if rows.version(slot) == version]
+                batch, is_pinned = self._lowest(tick, [slot for slot, _ in offered], num_wanted)
                 if not batch:
                     return
-                self._queue = deque(batch)
+                self._note_age(batch)
+                # Pinned blocks go only if nothing else can, so they must not wait in the queue for a later write.
+                queue = deque() if is_pinned else self._queue
+                queue.extend(batch)
             else:
                 offered.append(candidate)
                 yield candidate
 
-    def _lowest(self, tick: int, refused: list[int], num_wanted: int) -> list[Candidate]:
-        self._has_bonus = self._shadows.prefers_bonus()
+    def _note_age(self, batch: list[Candidate]) -> None:
+        slot, version = batch[len(batch) // 2]
+        if version > 0:  # Otherwise the slot is free.
+            seconds = max(time.time() - self._table.rows.written.item(slot), 0)
+            self._policy.density.average(
+                "evicted_seconds", seconds, 8 if self._policy.density["evicted_seconds"] else 1
+            )
+
+    def _lowest(self, tick: int, refused: list[int], num_wanted: int) -> _Batch:
         num_rows = self._table.rows.count
         if num_rows <= WINDOW_ROWS:
             self._table.check_rows()
         else:
             batch = self._lowest_by_sample(tick, refused)
-            if batch:
+            if batch.candidates:
                 return batch
         # Where a sample finds nothing, so few slots are idle that their order matters little.
         for start in range(0, num_rows, WINDOW_ROWS):
             idle = self._idle(slice(start, start + WINDOW_ROWS), tick, refused)
             if len(idle.slots):
                 return _first(idle, max(len(idle.slots) // BATCH_SHARE, MIN_BATCH, min(num_wanted, MAX_BATCH)))
-        return []
+        return _Batch([], False)
 
-    def _lowest_by_sample(self, tick: int, refused: list[int]) -> list[Candidate]:
+    def _lowest_by_sample(self, tick: int, refused: list[int]) -> _Batch:
         # An odd stride meets the parts of all ranks, and each sample starts at another row.
         stride = self._table.rows.count // SAMPLE_ROWS | 1
         self._num_samples += 1
         sample = self._idle(slice(self._num_samples % stride, None, stride), tick, refused)
         if not len(sample.slots):
-            return []
+            return _Batch([], False)
         place = len(sample.slots) // BATCH_SHARE
         highest_rank = np.partition(sample.ranks, place)[place]
         start = sample.slots.item(sample.ranks.argmin()) // WINDOW_ROWS * WINDOW_ROWS
@@ -108,12 +122,14 @@ class Victims:
         slots = np.arange(*span.indices(rows.count))
         scanned = range(rows.count)[span]
         is_idle[[scanned.index(slot) for slot in refused if slot in scanned]] = False
-        stamps = rows.stamp[span][is_idle]
-        ranks = stamps if self._has_bonus else without_bonus(stamps, ticks[is_idle])
-        return _Idle(slots[is_idle], stamps, ranks)
+        priorities = rows.priority[span][is_idle]
+        ticks = ticks[is_idle]
+        return _Idle(slots[is_idle], priorities ^ ticks, self._policy.ranks(priorities, ticks))
 
 
-def _first(idle: _Idle, count: int) -> list[Candidate]:
+def _first(idle: _Idle, count: int) -> _Batch:
+    num_unpinned = int(np.count_nonzero(idle.ranks < LOWEST_PINNED_RANK))
+    count = min(count, num_unpinned or count)
     lowest = np.argpartition(idle.ranks, count)[:count] if count < len(idle.ranks) else np.arange(len(idle.ranks))
     lowest = lowest[np.argsort(idle.ranks[lowest], kind="stable")]
-    return list(zip(idle.slots[lowest].tolist(), idle.stamps[lowest].tolist(), strict=True))
+    return _Batch(list(zip(idle.slots[lowest].tolist(), idle.versions[lowest].tolist(), strict=True)), not num_unpinned)

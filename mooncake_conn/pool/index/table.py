@@ -32,14 +32,14 @@ Integers = NDArray[np.int64]
 MAGIC = b"MCKVPOOL"
 VERSION = 2  # Of the pool. Segments keep their own version, which is part of every checksum and identity.
 HEADER_BYTES = 4096
+FIELDS_BYTES = 256  # The rest of the header is for eviction.
 NUM_WAYS = 8  # The entries in a bucket.
 MANY_KEYS = 512
 HINT_BITS = 20
 MIN_SLOTS = 64
 MAX_SLOTS = 1 << 22
-MAX_TICK = 1 << 41
-MAX_SHADOWS_BYTES = 128 << 10
-CLEARED = -1  # The stamp of a slot that `clear` has unpublished, and could not yet free.
+MAX_TICK = 1 << 37
+CLEARED = -1  # The priority of a slot that `clear` has unpublished, and could not yet free.
 LOCK_TIMEOUT_SECONDS = 0.1
 ATTACH_TIMEOUT_SECONDS = 1.0
 
@@ -47,10 +47,11 @@ _PREAMBLE = struct.Struct("<8sII")  # magic, version, generation
 ROW = np.dtype(
     [
         ("key", "<u8"),  # Zero unless the slot is published.
-        ("stamp", "<i8"),  # The lowest is evicted first.
+        ("priority", "<i8"),  # What eviction ranks it by.
         ("tick", "<i8"),  # The clock at the last use.
         ("size", "<i8"),  # Bytes charged. The slot's file is never larger.
-        ("written", "<i8"),  # Unix time.
+        ("written", "<u4"),  # Unix time.
+        ("abandoned", "<u4"),  # Not of this slot: a request whose number leads here, and whose session has left it.
         ("is_record", "<u4"),
         ("hash_bytes", "<u4"),
         ("namespace", "V16"),
@@ -60,8 +61,8 @@ ROW = np.dtype(
         ("history", "<u8", 8),
     ]
 )
-_LABEL = struct.Struct("<qII16s32s")  # A row's fields from `written` to `hash`.
-_LABEL_OFFSET = 32
+_LABEL = struct.Struct("<II16s32s")  # A row's fields from `is_record` to `hash`.
+_LABEL_OFFSET = 40
 
 
 class Field(IntEnum):
@@ -73,16 +74,10 @@ class Field(IntEnum):
     FIRST_FREE = 5  # No row before this one is free.
     DIRTY = 6  # Set under the lock. If its holder dies, the two fields above must be recounted.
     CLOCK = 7
-    GAP = 8
     RECORD_CHANGES = 9
     EVICTIONS = 10
     ASKED_TOKENS = 11
     HIT_TOKENS = 12
-    # How many recent requests for a block were its first, its second and its third.
-    FIRST_REQUESTS = 13
-    SECOND_REQUESTS = 14
-    THIRD_REQUESTS = 15
-    SHADOWS = 16  # The bytes charged for the file of the shadow caches.
     SECRET = 17  # Random. See `lock_key`.
     ERASING = 18  # Set while a reader keeps `clear` from freeing a slot.
 
@@ -123,10 +118,11 @@ class Rows:
         self.memory = memory[HEADER_BYTES:].data
         self.count = len(rows)
         self.key: Keys = rows["key"]
-        self.stamp: Integers = rows["stamp"]
+        self.priority: Integers = rows["priority"]
         self.tick: Integers = rows["tick"]
         self.size: Integers = rows["size"]
-        self.written: Integers = rows["written"]
+        self.written: NDArray[np.uint32] = rows["written"]
+        self.abandoned: NDArray[np.uint32] = rows["abandoned"]
         self.is_record: NDArray[np.uint32] = rows["is_record"]
         self.hash_bytes: NDArray[np.uint32] = rows["hash_bytes"]
         self.namespace: NDArray[np.void] = rows["namespace"]
@@ -135,6 +131,10 @@ class Rows:
         self.history: Keys = rows["history"]
         # The first half of a namespace digest names the model.
         self.model: Keys = rows.getfield(np.dtype("<u8"), ROW.fields["namespace"][1])  # type: ignore[index]
+
+    def version(self, slot: int) -> int:
+        """Return a number that changes whenever a slot is used."""
+        return int(self.priority.item(slot) ^ self.tick.item(slot))
 
     def buckets(self, keys: Keys) -> Integers:
         return keys.view(np.int64) & (self.count - 1)
@@ -202,20 +202,22 @@ class Rows:
         half = self.count // 2
         self.index[half + start : half + stop] = self.index[start:stop]
         self.history[half + start : half + stop] = self.history[start:stop]
+        self.abandoned[half + start : half + stop] = self.abandoned[start:stop]
 
     def unindex(self, slot: int | Integers) -> None:
         """Clear a slot's row, so that no lookup finds it and it is evicted first."""
         self.key[slot] = 0
-        self.stamp[slot] = 0
+        self.priority[slot] = 0
         self.tick[slot] = 0
 
     def label(self, slot: int, namespace: bytes, block_hash: bytes, *, is_record: bool) -> None:
         offset = slot * ROW.itemsize + _LABEL_OFFSET
-        _LABEL.pack_into(self.memory, offset, int(time.time()), is_record, len(block_hash), namespace, block_hash)
+        _LABEL.pack_into(self.memory, offset, is_record, len(block_hash), namespace, block_hash)
+        self.written[slot] = int(time.time())
 
     def label_of(self, slot: int) -> tuple[bytes, bytes]:
         """Return the namespace and the hash that were last written to a slot."""
-        _, _, hash_bytes, namespace, block_hash = _LABEL.unpack_from(self.memory, slot * ROW.itemsize + _LABEL_OFFSET)
+        _, hash_bytes, namespace, block_hash = _LABEL.unpack_from(self.memory, slot * ROW.itemsize + _LABEL_OFFSET)
         return namespace, block_hash[:hash_bytes]
 
     def blocks(self) -> NDArray[np.bool_]:
@@ -254,7 +256,9 @@ class Table:
             )
         if magic != MAGIC or not version or not file.is_allocated(HEADER_BYTES):
             raise self._damage()
-        self._start = map_file(file, HEADER_BYTES).data
+        header = map_file(file, HEADER_BYTES)
+        self.spare_bytes = header[FIELDS_BYTES:]
+        self._start = header.data
         self.header = self._start.cast("q")
         self._rows = self._map_rows(file)
         if not self._has_plausible_header() or (checks_rows and not self._rows.are_plausible()):
@@ -314,12 +318,8 @@ class Table:
         return self.header[Field.CAPACITY]
 
     @property
-    def shadows_bytes(self) -> int:
-        return min(max(self.header[Field.SHADOWS], 0), MAX_SHADOWS_BYTES)
-
-    @property
     def bookkeeping_bytes(self) -> int:
-        return table_bytes(self.header[Field.NUM_ROWS]) + self.shadows_bytes
+        return table_bytes(self.header[Field.NUM_ROWS])
 
     @property
     def used_bytes(self) -> int:
@@ -366,7 +366,7 @@ class Table:
             yield file
             # The slices of an unfinished doubling are not charged, so they give way to what is.
             is_too_long = file.status.st_size > table_bytes(self.header[Field.NUM_ROWS])
-            if is_too_long and file.status.st_size + self.shadows_bytes + self.header[Field.CHARGED] > self.capacity:
+            if is_too_long and file.status.st_size + self.header[Field.CHARGED] > self.capacity:
                 os.ftruncate(file.fd, table_bytes(self.rows.count))
             self.header[Field.DIRTY] = 0
 
@@ -397,7 +397,7 @@ class Table:
             self.recount()  # The row or the sum was overwritten.
         self.header[Field.CHARGED] -= rows.size.item(slot)
         self.header[Field.FIRST_FREE] = min(self.header[Field.FIRST_FREE], slot)
-        rows.stamp[slot] = 0
+        rows.priority[slot] = 0
         rows.size[slot] = 0
 
     def double(self, file: File) -> None:
@@ -427,13 +427,12 @@ class Table:
 
     def _has_plausible_header(self) -> bool:
         header = self.header
-        counts = header[Field.RECORD_CHANGES : Field.THIRD_REQUESTS + 1]
+        counts = header[Field.RECORD_CHANGES : Field.HIT_TOKENS + 1]
         return (
             MIN_CAPACITY_BYTES <= header[Field.CAPACITY] <= MAX_CAPACITY_BYTES
             and 0 <= header[Field.CHARGED] <= MAX_CAPACITY_BYTES
             and 0 <= header[Field.FIRST_FREE] <= MAX_SLOTS
             and 0 <= header[Field.CLOCK] < MAX_TICK
-            and 0 <= header[Field.GAP] < MAX_TICK
             and all(0 <= count < 1 << 62 for count in counts)
         )
 

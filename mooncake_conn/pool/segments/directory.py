@@ -17,7 +17,6 @@ from .file import File
 
 SHM_PATH = "/dev/shm"
 TABLE_NAME = "table"
-SHADOWS_NAME = "shadows"
 # Any local user can list /dev/shm, and a hash confirms a guessed prompt. So the links that carry hashes have a folder.
 LINKS_NAME = "blocks"
 # Format 1 kept the links beside the slots.

@@ -17,7 +17,7 @@ import numpy as np
 
 from ...errors import FaultLog
 from ...settings import format_size
-from ..eviction.shadow_file import Shadows
+from ..eviction.policy import Policy
 from ..eviction.victims import Candidate, Victims
 from ..index import doubling
 from ..index.table import CLEARED, LOCK_TIMEOUT_SECONDS, ROW, BusyError, Field, Keys, Table
@@ -25,7 +25,6 @@ from ..segments import syscalls
 from ..segments.directory import (
     BLOCK_NAME,
     DRAFT_NAME,
-    SHADOWS_NAME,
     SLOT_NAME,
     TABLE_NAME,
     Directory,
@@ -49,14 +48,6 @@ class LockedSlot(NamedTuple):
     is_new: bool = False  # Nothing has touched its pages.
 
 
-def _block_budget(table: Table) -> int:
-    return table.capacity - min(table.capacity // 64, MAX_RECORD_RESERVE_BYTES)
-
-
-def _room_for_blocks(table: Table) -> int:
-    return _block_budget(table) - table.bookkeeping_bytes
-
-
 class Slots:
     """Changes the slots of one table.
 
@@ -67,8 +58,8 @@ class Slots:
         self.directory = directory
         self.table = table
         self.faults = faults
-        self.shadows = Shadows(directory, table, _room_for_blocks)
-        self._victims = Victims(table, self.shadows)
+        self.policy = Policy(table)
+        self._victims = Victims(self.policy)
         self._wait_for_lock_after = 0.0
         self._name_prefix = slot_name(table.generation, 0).removesuffix("0")
 
@@ -80,7 +71,7 @@ class Slots:
 
         The rest lets an engine join a full pool without evicting.
         """
-        return _block_budget(self.table)
+        return self.table.capacity - min(self.table.capacity // 64, MAX_RECORD_RESERVE_BYTES)
 
     def can_hold(self, num_bytes: int) -> bool:
         """Return whether slots of this total size would fit beside the table in an empty pool."""
@@ -166,19 +157,19 @@ class Slots:
         locked.file.close()
 
     def publish_leading(
-        self, locked_slots: list[LockedSlot], names: list[str], keys: Keys, stamps: list[int], tick: int
+        self, locked_slots: list[LockedSlot], names: list[str], keys: Keys, priorities: list[int], tick: int
     ) -> int:
         """Publish written slots up to the first whose name cannot simply be linked, and return their number."""
         count = syscalls.link_names(self.directory, [self.name_of(locked.slot) for locked in locked_slots], names)
         slots = [locked.slot for locked in locked_slots[:count]]
         rows = self.table.rows
         chosen = np.array(slots, np.intp)
-        rows.stamp[chosen] = stamps[:count]
+        rows.priority[chosen] = priorities[:count]
         rows.tick[chosen] = tick
         rows.publish_all(slots, keys[:count])
         return count
 
-    def publish(self, locked: LockedSlot, name: str, key: Keys, stamp: int, tick: int) -> bool:
+    def publish(self, locked: LockedSlot, name: str, key: Keys, priority: int, tick: int) -> bool:
         """Link a written slot under its block's name.
 
         If another process was first, return False, and the slot stays free.
@@ -186,7 +177,7 @@ class Slots:
         is_first = self._link(locked, name, key)
         rows = self.table.rows
         if is_first:
-            rows.stamp[locked.slot] = stamp
+            rows.priority[locked.slot] = priority
             rows.tick[locked.slot] = tick
             rows.publish(locked.slot, key.item())
         else:
@@ -224,7 +215,7 @@ class Slots:
         rows = self.table.rows
         name = block_name(*rows.label_of(slot))
         rows.unindex(slot)
-        rows.stamp[slot] = CLEARED
+        rows.priority[slot] = CLEARED
         self.table.header[Field.ERASING] = 1
         self.directory.unlink(name)
 
@@ -241,8 +232,7 @@ class Slots:
                 if not self.table.is_current():
                     return
                 is_orphan = BLOCK_NAME.fullmatch(name) and status.st_nlink == 1
-                is_uncharged = name == SHADOWS_NAME and not self.table.shadows_bytes
-                if is_orphan or is_uncharged or SLOT_NAME.fullmatch(name) or DRAFT_NAME.fullmatch(name):
+                if is_orphan or SLOT_NAME.fullmatch(name) or DRAFT_NAME.fullmatch(name):
                     self.directory.remove(name)
 
     def _link(self, locked: LockedSlot, name: str, key: Keys) -> bool:
@@ -283,15 +273,15 @@ class Slots:
         num_wanted = sum(1 for _ in itertools.takewhile(size.__eq__, sizes))
         chosen: list[Candidate] = []
         rows = self.table.rows
-        for slot, stamp in victims:
+        for slot, version in victims:
             if slot >= rows.count:
                 rows = self.table.rows
-            if rows.stamp.item(slot) != stamp or rows.tick.item(slot) >= tick:
+            if rows.version(slot) != version or rows.tick.item(slot) >= tick:
                 continue  # It was used after it was chosen.
             if rows.size.item(slot) != size:
-                others.append((slot, stamp))
+                others.append((slot, version))
                 break
-            chosen.append((slot, stamp))
+            chosen.append((slot, version))
             if len(chosen) == num_wanted:
                 break
         if not chosen:
@@ -299,8 +289,12 @@ class Slots:
         opened = syscalls.lock_slots(self.directory, [self.name_of(slot) for slot, _ in chosen], size, files)
 
         # Only now that they are locked do the rows hold still.
-        slots, stamps = np.array(chosen, np.int64).T
-        is_plain = (rows.stamp[slots] == stamps) & (rows.tick[slots] < tick) & (rows.size[slots] == size)
+        slots, versions = np.array(chosen, np.int64).T
+        is_plain = (
+            (rows.priority[slots] ^ rows.tick[slots] == versions)
+            & (rows.tick[slots] < tick)
+            & (rows.size[slots] == size)
+        )
         is_plain &= (rows.is_record[slots] == 0) & (rows.hash_bytes[slots] != 0)
         locked_slots = []
         refused = []
@@ -321,12 +315,12 @@ class Slots:
         rows.tick[slots] = tick  # This keeps the batch from evicting them again.
         return locked_slots
 
-    def _evict(self, slot: int, stamp: int, tick: int) -> LockedSlot | None:
+    def _evict(self, slot: int, version: int, tick: int) -> LockedSlot | None:
         """Lock a slot and unpublish its block, unless it was used after it was chosen."""
 
         def is_unchanged() -> bool:
             rows = self.table.rows
-            is_idle = rows.stamp.item(slot) == stamp and rows.tick.item(slot) < tick
+            is_idle = rows.version(slot) == version and rows.tick.item(slot) < tick
             return bool(is_idle and rows.size.item(slot))
 
         if not is_unchanged():

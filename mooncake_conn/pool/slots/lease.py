@@ -281,13 +281,13 @@ class WriteLease(_Lease):
         """Publish the blocks. A writer that filled `payloads` and has verified them may give their checksums."""
         for index, memory in self._unsealed.items():
             segment.seal(memory, self._key(index), checksums[index] if checksums else None)
-        tick, stamps = self._priorities
+        tick, priorities = self._priorities
         outcome = self.outcome
         indices = list(self._locked_slots)
         locked_slots = list(self._locked_slots.values())
         names = [self._names[index] for index in indices]
         count = self._slots.publish_leading(
-            locked_slots, names, self._keys[indices], [stamps[i] for i in indices], tick
+            locked_slots, names, self._keys[indices], [priorities[i] for i in indices], tick
         )
         syscalls.close_files(locked.file for locked in locked_slots[:count])
         outcome.num_stored += count
@@ -295,7 +295,7 @@ class WriteLease(_Lease):
         for index, locked in zip(indices[count:], locked_slots[count:], strict=True):
             outcome.num_blocks = index
             key = self._keys[index : index + 1]
-            outcome.num_stored += self._slots.publish(locked, self._names[index], key, stamps[index], tick)
+            outcome.num_stored += self._slots.publish(locked, self._names[index], key, priorities[index], tick)
             locked.file.close()
             outcome.num_bytes += self.batch.sizes[index]
         outcome.num_blocks = self._num_with_room

@@ -14,7 +14,7 @@ from concurrent.futures import Future, wait
 from typing import NamedTuple, TypeVar
 
 from ...identity import MODEL_DIGEST_BYTES
-from ...pool.eviction.policy import Chain
+from ...pool.eviction.chain import Chain
 from ...pool.index.prefix_index import longest_prefix
 from ...pool.segments.directory import TABLE_NAME
 from ...pool.store import Store
@@ -231,14 +231,15 @@ class Fetch:
                 load.future.cancel()
 
     def _protect(self, end: int) -> bool:
-        """Stamp what the pool has of this hit, so that copying the rest cannot evict it. Return whether that worked."""
+        """Refresh the pool's part of this hit, so that copying the rest cannot evict it. Return whether it worked."""
         with self._store.attempt() as slots:
             if slots:
-                self._chain.use(slots.table, is_request=False)
+                self._chain.use(slots.table)
+                self._chain.request = self._request.request or self._chain.request
                 for states in self._groups:
                     positions = states.group.positions(states.group.needed(end))
                     for namespace in itertools.chain(*states.layouts):
-                        self._chain.refresh(slots.table, namespace, positions)
+                        self._chain.refresh(slots.table, [namespace], positions)
                 return True
         return False
 

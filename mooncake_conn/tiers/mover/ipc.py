@@ -41,17 +41,18 @@ class FetchRequest:
     limit: int  # The longest hit that it can use.
     index: PrefixIndex
     may_write: bool = True  # Whether the tiers then get the blocks of this prefix that they lack.
+    request: int = 0  # The number under which the engine has pinned the blocks.
 
     def to_message(self) -> list[object]:
         """Return the request as plain data. The hashes are copied, since the engine goes on adding to its list."""
         groups = [(group.stride, group.window) for group in self.index.groups]
-        return [list(self.hashes[: self.limit]), self.start, groups, self.index.layouts, self.may_write]
+        return [list(self.hashes[: self.limit]), self.start, groups, self.index.layouts, self.may_write, self.request]
 
     @classmethod
     def from_message(cls, fields: Sequence[Any]) -> Self:
-        hashes, start, groups, layouts, may_write = fields
+        hashes, start, groups, layouts, may_write, request = fields
         index = PrefixIndex([Group(stride, window) for stride, window in groups], layouts)
-        return cls(hashes, start, len(hashes), index, may_write)
+        return cls(hashes, start, len(hashes), index, may_write, request)
 
 
 class Channel:

@@ -47,7 +47,7 @@ class Handoffs:
     def on_admitted(self, state: RequestState, num_missing_tokens: int, *, is_loading: bool) -> None:
         """`num_missing_tokens` are in blocks that a hit could have had, and that the request must compute."""
         if state.is_for_decoder:
-            state.cache.reserve(state.prefix)
+            state.prefix.is_reserved = True
         elif state.is_prefilled:
             self._stats.count_handoff()
             self._stats.count_recomputed(num_missing_tokens)
@@ -64,10 +64,11 @@ class Handoffs:
         if not state.is_for_decoder or not state.is_admitted:
             return None
         if state.request.status == RequestStatus.FINISHED_ABORTED:
-            state.cache.unreserve(state.prefix)
+            state.prefix.is_reserved = False
+            state.cache.unpin(state.prefix)
             return None
         return {DECODE_PARAMETER: True}
 
     def _end(self, state: RequestState) -> None:
         state.is_prefilled = False  # After a preemption it is an ordinary request.
-        state.cache.unreserve(state.prefix)
+        state.cache.end_handoff(state.prefix)

@@ -75,7 +75,7 @@ class LoadPlanner:
         cache = state.cache
         start = state.num_local_tokens // state.hash_block_size
         end = (state.num_local_tokens + num_tokens) // state.hash_block_size
-        demand = Demand(start, state.request.num_tokens - state.num_local_tokens, state.hash_block_size)
+        demand = Demand(start, state.hash_block_size)
         cache.touch(state.update_prefix(), end, state.prompt_end, demand)
         self._prefill_locks.on_admitted(state, end)
         full_end = self._longest_usable_hit(state) // cache.alignment * cache.alignment
@@ -95,12 +95,15 @@ class LoadPlanner:
             num_kept_blocks = outcome.num_blocks if job.may_keep_head else 0
             num_tokens = num_tokens * num_kept_blocks // max(job.num_blocks, 1)
         self._handoffs.on_load_ended(load.state, load.num_tokens - num_tokens)
+        if not self._is_producer:
+            load.state.cache.unpin(load.state.prefix)
         # The last token of a whole hit is computed.
         most_tokens = load.state.request.num_tokens - load.state.num_local_tokens - 1
         num_tokens = max(num_tokens - compat.num_replayed_tokens(self._cache_config), 0)
         self._stats.count_load(outcome, min(num_tokens, most_tokens))
 
     def on_finished(self, state: RequestState) -> None:
+        state.cache.unpin(state.prefix)
         self._siblings.forget(state)
         self._prefill_locks.on_finished(state)
         if state.prefetch:

@@ -109,7 +109,9 @@ struct rows {
 };
 
 int64_t find_slot(struct rows rows, uint64_t key);
-int64_t count_requests(struct rows rows, uint64_t key);
+// Return a key's entry in the history without its tag, or -1.
+int64_t read_past(struct rows rows, uint64_t key);
+void write_past(struct rows rows, uint64_t key, uint8_t mark, uint32_t tick);
 void publish_slot(struct rows rows, size_t slot, uint64_t key);
 
 // segments.c: one block, between a segment and a caller's pieces.

@@ -444,7 +444,7 @@ static uint64_t key_at(const char *keys, Py_ssize_t index) {
     return key;
 }
 
-static PyObject *look_up(PyObject *arguments, int64_t (*function)(struct rows, uint64_t)) {
+static PyObject *find_slots(PyObject *module, PyObject *arguments) {
     struct rows rows;
     const char *keys;
     Py_ssize_t length;
@@ -457,15 +457,48 @@ static PyObject *look_up(PyObject *arguments, int64_t (*function)(struct rows, u
         // A large table is not in the cache, so fetch the buckets of later keys meanwhile.
         if (i + 8 < count)
             __builtin_prefetch((const void *)rows.each[key_at(keys, i + 8) & (rows.count - 1)].index);
-        int64_t value = function(rows, key_at(keys, i));
+        int64_t value = find_slot(rows, key_at(keys, i));
         memcpy(values + i * sizeof value, &value, sizeof value);
     }
     return result;
 }
 
-static PyObject *find_slots(PyObject *module, PyObject *arguments) { return look_up(arguments, find_slot); }
+static PyObject *read_history(PyObject *module, PyObject *arguments) {
+    struct rows rows;
+    const char *keys;
+    Py_ssize_t length;
+    if (!PyArg_ParseTuple(arguments, "O&y#", parse_rows, &rows, &keys, &length))
+        return NULL;
+    PyObject *runs = PyList_New(0);
+    long long last = -1;
+    for (Py_ssize_t stop = length / sizeof(uint64_t); runs && stop > 0; stop--) {
+        if (stop > 8)
+            __builtin_prefetch((const void *)rows.each[key_at(keys, stop - 9) & (rows.count - 1)].history);
+        long long past = read_past(rows, key_at(keys, stop - 1));
+        if (past < 0 || past == last)
+            continue;
+        last = past;
+        PyObject *run = Py_BuildValue("nL", stop, past);
+        if (!run || PyList_Append(runs, run))
+            Py_CLEAR(runs);
+        Py_XDECREF(run);
+    }
+    if (runs)
+        PyList_Reverse(runs);
+    return runs;
+}
 
-static PyObject *request_counts(PyObject *module, PyObject *arguments) { return look_up(arguments, count_requests); }
+static PyObject *write_history(PyObject *module, PyObject *arguments) {
+    struct rows rows;
+    const char *keys, *marks;
+    Py_ssize_t length, num_marks;
+    unsigned int tick;
+    if (!PyArg_ParseTuple(arguments, "O&y#y#I", parse_rows, &rows, &keys, &length, &marks, &num_marks, &tick))
+        return NULL;
+    for (size_t i = 0; i < smaller(length / sizeof(uint64_t), num_marks); i++)
+        write_past(rows, key_at(keys, i), marks[i], tick);
+    Py_RETURN_NONE;
+}
 
 static PyObject *publish_slots(PyObject *module, PyObject *arguments) {
     struct rows rows;
@@ -606,7 +639,8 @@ static PyMethodDef functions[] = {
     {"close_files", close_files, METH_VARARGS, NULL},
     {"extent_of", extent_of, METH_VARARGS, NULL},
     {"find_slots", find_slots, METH_VARARGS, NULL},
-    {"request_counts", request_counts, METH_VARARGS, NULL},
+    {"read_history", read_history, METH_VARARGS, NULL},
+    {"write_history", write_history, METH_VARARGS, NULL},
     {"publish_slots", publish_slots, METH_VARARGS, NULL},
     {"keep_mapping", keep_mapping, METH_VARARGS, NULL},
     {"drop_mapping", drop_one, METH_VARARGS, NULL},

@@ -1,11 +1,11 @@
-// The table's two hash tables, as table.py and eviction.py use them. numpy would give up the GIL at each of its steps.
+// The table's two hash tables, as table.py and history.py use them. numpy would give up the GIL at each of its steps.
 // Other processes write to the rows meanwhile, so each field is read once, and no value is trusted.
 
 #include "kernel.h"
 
 _Static_assert(sizeof(struct row) == 192, "The format has no padding.");
 
-enum { TAG_SHIFT = 36, COUNT_SHIFT = 32, COUNT_MASK = 15 };
+enum { TAG_SHIFT = 40, MARK_SHIFT = 32 };
 
 static int64_t find_in_bucket(struct rows rows, size_t bucket, uint64_t key) {
     for (int way = NUM_WAYS - 1; way >= 0; way--) {
@@ -24,13 +24,28 @@ int64_t find_slot(struct rows rows, uint64_t key) {
     return slot < 0 && may_have_overflowed ? find_in_bucket(rows, bucket ^ 1, key) : slot;
 }
 
-int64_t count_requests(struct rows rows, uint64_t key) {
+int64_t read_past(struct rows rows, uint64_t key) {
     for (int way = 0; way < NUM_WAYS; way++) {
         uint64_t entry = rows.each[key & (rows.count - 1)].history[way];
-        if (entry >> TAG_SHIFT == key >> TAG_SHIFT)
-            return entry >> COUNT_SHIFT & COUNT_MASK;
+        if (entry && entry >> TAG_SHIFT == key >> TAG_SHIFT)
+            return entry & ((1ull << TAG_SHIFT) - 1);
     }
-    return 0;
+    return -1;
+}
+
+void write_past(struct rows rows, uint64_t key, uint8_t mark, uint32_t tick) {
+    volatile uint64_t *bucket = rows.each[key & (rows.count - 1)].history;
+    int chosen = 0;
+    int64_t oldest = INT64_MIN;
+    for (int way = 0; way < NUM_WAYS; way++) {
+        uint64_t entry = bucket[way];
+        int64_t age = entry >> TAG_SHIFT == key >> TAG_SHIFT ? INT64_MAX : (int32_t)(tick - (uint32_t)entry);
+        if (age > oldest) {
+            oldest = age;
+            chosen = way;
+        }
+    }
+    bucket[chosen] = key >> TAG_SHIFT << TAG_SHIFT | (uint64_t)mark << MARK_SHIFT | tick;
 }
 
 static volatile uint32_t *free_entry(struct rows rows, uint64_t key) {
