@@ -295,6 +295,7 @@ def set_up_bench():
     set_up_tiers()
     set_up_tier_servers()
     set_up_sglang()
+    install_beside(ROUTER_FOLDER, ROUTER_PACKAGES, "vllm-router")
     with suppress(subprocess.CalledProcessError):
         install_beside(LMCACHE_FOLDER, LMCACHE_PACKAGES, "LMCache, a peer,")
 

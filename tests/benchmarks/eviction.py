@@ -1,8 +1,7 @@
-"""The pool's hits, against LRU's with as many blocks. TRACE=FILE adds a trace in Mooncake's format."""
+"""The pool's hits, against LRU's with as many blocks. TRACE=FILE adds a trace that `replay` can read."""
 
 import hashlib
 import heapq
-import json
 import os
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from mooncake_conn import Pool
 from mooncake_conn.cli.simulation import lru_hits, pool_hits
+from mooncake_conn.cli.traces import read_trace
 from tests.benchmarks.figures import Report, scratch_pool
 from tests.pool.support import room_for
 
@@ -51,13 +51,13 @@ def short_agents(rng):
     return [blocks for _, blocks in sorted(steps)]
 
 
-def read_trace(path):
-    requests = map(json.loads, Path(path).read_text().splitlines())
-    return [request["hash_ids"][: request["input_length"] // 512] for request in requests]
+def sessions_in_turn():
+    """Fifty sessions of 20 blocks come back in a fixed order, and need twice the smallest pool."""
+    return [span(1 + number % 50, 20) for number in range(NUM_REQUESTS // 2)]
 
 
 def keys_of(requests):
-    """Each request's ids as keys, which are mixed because the shadow caches sample by them."""
+    """Each request's ids as keys, which are mixed because the table's buckets follow their low bits."""
     chains = []
     for ids in filter(None, requests):
         keys = np.array(ids, np.uint64) + np.uint64(12345)
@@ -100,23 +100,29 @@ def main():
     for name, chains in workloads.items():
         for size in SIZES:
             compare(report, name, chains, size)
-    # The popular documents build up a bonus, and then another workload takes over.
     popular = workloads["popular documents"]
+    in_turn = keys_of(sessions_in_turn())
+    # The pool has learnt one workload, and then another takes over.
     for name in ("chats", "short-lived agents"):
         later = [keys ^ np.uint64(0x5555) for keys in workloads[name]]
         for size in SIZES:
             compare(report, f"{name} after documents", later, size, earlier=popular)
+        compare(report, f"{name} after sessions in turn", later, SIZES[0], earlier=in_turn)
     num_hits, num_blocks = real_pool(popular, SIZES[0])
     report.add("hits of a real pool, to replay's: popular documents", [num_hits / pool_hits(popular, num_blocks)])
+    num_hits, num_blocks = real_pool(in_turn, SIZES[0])
+    hit_rate = 100 * num_hits / sum(map(len, in_turn))
+    detail = f"{num_blocks} blocks, with which LRU has {lru_hits(in_turn, num_blocks)} hits"
+    report.add("hit rate of a real pool: sessions in turn", [hit_rate], ">= 35", "%", detail)
 
     trace = os.environ.get("TRACE")
     if not trace:
-        report.skip("trace", "set TRACE to a file in Mooncake's format")
+        report.skip("trace", "set TRACE to a file that `replay` can read")
         return
-    chains = keys_of(read_trace(trace))
+    chains = list(filter(len, read_trace(trace, None).requests))
     for size in (1000, 2000, 3000, 10_000, 30_000):
         is_headline = size == 3000 and Path(trace).name.startswith("conversation")
-        compare(report, "trace", chains, size, target=">= 1.7" if is_headline else ">= 0.98")
+        compare(report, "trace", chains, size, target=">= 1.8" if is_headline else ">= 0.98")
 
 
 if __name__ == "__main__":

@@ -88,10 +88,15 @@ def test_blocks_are_announced_again_after_a_reset(make_routed):
     assert len(engine.router.blocks["CPU"]) == 4
 
 
+def add_hook(model):
+    model.register_forward_hook(lambda *_: None)
+
+
 def test_an_engine_that_stops_sharing_withdraws_its_blocks(make_routed):
     engine = make_routed()
     serve(engine, prompt(70))
-    engine.workers[0].reload_weights()
+    with engine.active():
+        engine.core.collective_rpc("apply_model", args=(add_hook,))
     serve(engine, prompt(40, seed=1))
     engine.router.await_count(0)
 

@@ -219,6 +219,10 @@ def test_a_request_that_is_not_admitted_locks_nothing(make_engine):
     assert counts(other)["waits"] == 0
 
 
+def edit_weights(model):
+    model.weight.data.add_(1)
+
+
 @pytest.mark.parametrize("fate", ["aborted", "preempted", "closed", "new weights", "pool removed"])
 def test_a_leader_that_will_not_store_releases_its_waiter(pair, pool_name, fate):
     leader, led, waiter, waiting = pair()
@@ -229,7 +233,8 @@ def test_a_leader_that_will_not_store_releases_its_waiter(pair, pool_name, fate)
     elif fate == "closed":
         leader.close()
     elif fate == "new weights":
-        leader.workers[0].apply_model(lambda model: model.weight.data.add_(1))
+        with leader.active():
+            leader.core.collective_rpc("apply_model", args=(edit_weights,))
         leader.step()
     else:
         Pool(pool_name).destroy()

@@ -122,7 +122,6 @@ class Policy:
         """Return the densities as whole numbers, for each class and in fine steps of age."""
         clock = self.table.header[Field.CLOCK]
         if clock >= self._levels_until:
-            self._levels_until = clock + 32
             densities = self.density.densities()
             # Interpolating the logarithms would evict a block just before the last age at which its class returns.
             octaves = (np.arange(NUM_AGES * _STEPS_PER_OCTAVE) + 0.5) / _STEPS_PER_OCTAVE - 0.5
@@ -131,4 +130,5 @@ class Policy:
             smooth = densities[:, lower] * (1 - weights) + densities[:, lower + 1] * weights
             levels = ((np.log(smooth + 1e-17) + 40) * 256).clip(_LOWEST, _PINNED - 1).astype(np.int64)
             self._levels = levels[np.minimum(np.arange(CLASS_MASK + 1), NUM_CLASSES - 1)]
+            self._levels_until = clock + 32  # Last, since other threads read the levels without a lock.
         return self._levels

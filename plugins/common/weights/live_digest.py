@@ -17,7 +17,7 @@ from .tensor_digest import digest_tensors
 _SCRATCH = re.compile(
     r"kv_cache$|kv_view_cache$|_[kv]_scale_cache$|_stacked(_2d)?$|^adapter_enabled$|^(bmm[12]|o_sf)_scale$|_time$"
     r"|hidden_states$|positions$|inputs?_embeds$|^per_layer_embeddings$"
-    r"|workspace|scratch|(^|_)buf(fer)?s?$|^cg_buf_|^_cached_"
+    r"|workspace|scratch|(^|_)buf(fer)?s?$|^cg_buf_|^_cached_|_do_torchao_reload$"
 )
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training"}
 _GLOBAL_HOOKS = (torch.nn.modules.module._global_forward_pre_hooks, torch.nn.modules.module._global_forward_hooks)
