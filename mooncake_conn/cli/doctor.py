@@ -1,6 +1,7 @@
 """`doctor`: which engines share, why the others do not, and whether the host is fit for a pool."""
 
 import os
+import stat
 import textwrap
 from argparse import Namespace
 from collections import Counter, defaultdict
@@ -11,7 +12,7 @@ from rich.text import Text
 
 from ..errors import PoolError, printable
 from ..identity import Difference, differences, have_same_engine_kind
-from ..pool.segments.directory import Directory, UntrustedFileError
+from ..pool.segments.directory import BLOCK_NAME, Directory, UntrustedFileError
 from ..pool.slots.allocator import Slots
 from ..settings import MAX_CAPACITY_BYTES, Settings, TierUrl, format_size
 from .host import Finding, Level, check_kernel, check_memory, check_permissions, check_remove_ipc
@@ -96,7 +97,7 @@ def _examine(settings: Settings, tiers: Sequence[TierUrl], *, is_named: bool) ->
                 models = read_models(slots)
                 parties += [Party(each.pool, model, model.engines) for model in models]
                 growth_bytes = max(growth_bytes, slots.table.capacity - slots.table.used_bytes)
-                yield from _check_owners(store.directory)
+                yield from _check_files(store.directory)
                 yield from _check_capacity(each, slots, models)
                 yield from _check_overload(each, slots)
         except UntrustedFileError as error:
@@ -221,9 +222,15 @@ def _check_overload(settings: Settings, slots: Slots) -> Iterator[Finding]:
         yield Finding("problem", "overload", text, sizing["sizing_advice"])
 
 
-def _check_owners(directory: Directory) -> Iterator[Finding]:
+def _check_files(directory: Directory) -> Iterator[Finding]:
+    names = directory.names()
+    num_public = sum("/" not in name and bool(BLOCK_NAME.fullmatch(name)) for name in names)
+    if num_public and os.stat(directory.path).st_mode & stat.S_IROTH:
+        text = f"Any user can list the hashes of {counted(num_public, 'block')} that an older release stored."
+        fix = f"Upgrade or stop the pool's engines, then run {directory.command('check --fix')}."
+        yield Finding("problem", "permissions", text, fix)
     foreign = []
-    for name in directory.names():
+    for name in names:
         status = directory.status(name)
         if status and not directory.may_delete(name, status):
             foreign.append(name)

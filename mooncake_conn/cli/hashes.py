@@ -18,6 +18,7 @@ from .inspect import Model, attached, explain_no_pool, pool_exists, read_models,
 from .output import conclude, console, counted, say, table, warn
 
 MAX_BRIEF_HASHES = 10
+MAX_SHOWN_MODELS = 8
 
 Chains = Callable[[int, str], list[list[bytes]]]
 """Each prompt's hashes, for a block size and an algorithm."""
@@ -122,12 +123,14 @@ def _show(prompt: dict[str, Any], options: Namespace, notes: list[str], *, is_br
     say(f"{tokens}: {counted(len(hashes), 'block')} of {size}{rest} ({options.algorithm})")
     if prompt["cached"]:
         rows = []
-        for model in prompt["cached"]:
+        for model in sorted(prompt["cached"], key=lambda model: -(model["tokens"] or 0))[:MAX_SHOWN_MODELS]:
             cached = model["note"] or f"{model['tokens']:,}"
             block_size = model["block_size"] or ""
             rows.append((model["id"][:8], model["name"], model["algorithm"], block_size, cached))
         console.print("", table(("Model", "Name", "Algorithm", ">Block size", ">Cached tokens"), rows), "")
-    for note in notes:
+    if len(prompt["cached"]) > MAX_SHOWN_MODELS:
+        say(f"--json lists {counted(len(prompt['cached']) - MAX_SHOWN_MODELS, 'more model')}.")
+    for note in notes[:MAX_SHOWN_MODELS]:
         say(note)
     shown = hashes[:MAX_BRIEF_HASHES] if is_brief else hashes
     for index, block_hash in enumerate(shown):

@@ -70,6 +70,7 @@ class Store:
         self._generation: int | None = None
         self._retry_after = 0.0
         self._counts_hits = False
+        self._tidies_since_upgrade: int | None = None  # None unless this process has found an older format.
         self._start_in_this_process()
         _stores.add(self)
 
@@ -165,6 +166,9 @@ class Store:
     def close(self) -> None:
         """Detach from the pool and stop watching it. Its blocks stay."""
         with self._lock:
+            if self._slots and self._tidies_since_upgrade is not None:
+                with contextlib.suppress(OSError):
+                    migrate(self._slots)
             self._membership = None
             self._detach()
             self._capacity = None  # The next pool may be another host's.
@@ -191,6 +195,7 @@ class Store:
         # Whoever made this table may have died before sweeping. Only a process that has swept writes a record.
         is_swept = table.header[Field.RECORD_CHANGES] > 0 and table.version == VERSION
         if not self._is_read_only and not (is_quick and is_swept):
+            self._tidies_since_upgrade = 0 if table.version < VERSION else None
             migrate(slots)
             if self._create:
                 slots.sweep()
@@ -242,6 +247,11 @@ class Store:
                 slots = self._slots
             if slots and not self._is_read_only:
                 finish_clearing(slots, timeout=0)
+            if slots and self._tidies_since_upgrade is not None:
+                # A write of an older release may end at any time. We look ever more rarely, since it lists the pool.
+                self._tidies_since_upgrade += 1
+                if self._tidies_since_upgrade.bit_count() == 1:
+                    migrate(slots)
 
     def _start_in_this_process(self) -> None:
         self._lock = threading.RLock()

@@ -25,7 +25,7 @@ from tests.engine.rig import free_port
 ROUTER_FOLDER = Path(__file__).parents[2] / ".deps/router"
 BLOCK_TOKENS = 32
 BLOCK_BYTES = 32 << 10
-OWN_BLOCKS = 64  # Of each server that uses the pool.
+OWN_BLOCKS = (64, 16)  # Of each server that uses the pool.
 POOL_BLOCKS = 256
 NUM_TURNS = 10
 NUM_REQUESTS = 640  # Of each case. The first half warms up.
@@ -88,8 +88,7 @@ def serve(send, requests):
     return [text for text, _ in replies], sum(cached for _, cached in replies[half:]) / num_tokens
 
 
-def main():
-    report = Report("routing")
+def compare(report, own_blocks):
     with ExitStack() as stack:
         model = make_model(Path(stack.enter_context(tempfile.TemporaryDirectory())))
         name = stack.enter_context(scratch_pool())
@@ -101,8 +100,8 @@ def main():
 
         # The pool's header and its rounding to pages are an eighth of so small a block, and 0.2% of a real one.
         settings = {"pool": name, "capacity": POOL_BLOCKS * (BLOCK_BYTES + 4096) * 65 // 64 + (128 << 10)}
-        ours = start(settings, OWN_BLOCKS)
-        private = stack.enter_context(router(start(None, OWN_BLOCKS + POOL_BLOCKS // 2), "consistent_hash"))
+        ours = start(settings, own_blocks)
+        private = stack.enter_context(router(start(None, own_blocks + POOL_BLOCKS // 2), "consistent_hash"))
         sides = {policy: stack.enter_context(router(ours, policy)) for policy in ("consistent_hash", "round_robin")}
         seeds = itertools.count(1)
         for (load, num_sessions), is_random in itertools.product(LOADS.items(), (False, True)):
@@ -115,8 +114,14 @@ def main():
                 salt = f"{policy} {load} {is_random}"
                 answers, hit_rate = serve(lambda *request, send=send, salt=salt: send(*request, salt), requests)
                 assert answers == expected
-                case = f"{policy}, {load}, {'at random' if is_random else 'in turn'}"
+                case = f"{own_blocks} own blocks, {policy}, {load}, {'at random' if is_random else 'in turn'}"
                 report.add(case, [100 * hit_rate], f">= {100 * baseline:.1f}", "%", detail="the target is sticky's")
+
+
+def main():
+    report = Report("routing")
+    for own_blocks in OWN_BLOCKS:
+        compare(report, own_blocks)
 
 
 if __name__ == "__main__":

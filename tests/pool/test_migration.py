@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 
 from mooncake_conn import Pool
+from mooncake_conn.pool import store
 from mooncake_conn.pool.admin.records import read_records
 from mooncake_conn.pool.segments import limits
 from tests.cli.program import Program
+from tests.tiers.hosts import wait_until
 
 from . import support
 from .steps import before_call
@@ -82,3 +84,23 @@ def test_the_links_of_an_older_writers_last_batch_move_at_the_next_opening(pool,
     assert get(open_pool(), HASHES) == 3
     assert max(map(len, os.listdir(pool_dir))) < 32
     support.assert_sound(pool)
+
+
+@pytest.mark.parametrize("is_closed", [False, True])
+def test_an_older_write_that_ends_after_the_upgrade_leaves_no_hash_in_sight(pool_dir, monkeypatch, is_closed):
+    monkeypatch.setattr(store, "WATCH_SECONDS", 60 if is_closed else 0.01)
+    with Pool("stored", directory=unpack(pool_dir)) as pool:
+        link = support.path_of(pool, HASHES[0])
+        link.rename(pool_dir / f"mckv.stored.{link.name}")
+        if is_closed:
+            pool.close()
+        wait_until(link.exists)
+        assert max(map(len, os.listdir(pool_dir))) < 32
+
+
+def test_doctor_says_that_other_users_can_list_its_hashes(pool_dir):
+    unpack(pool_dir).chmod(0o755)
+    cli = Program("--directory", pool_dir, "--pool", "stored")
+    assert "Any user can list the hashes of 4 blocks" in cli("doctor", status=1)
+    cli("check", "--fix")
+    assert cli.json("doctor")["problems"] == 0
