@@ -3,6 +3,7 @@
 import os
 import stat
 import textwrap
+import time
 from argparse import Namespace
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -30,6 +31,7 @@ from .output import MAX_TEXT, conclude, console, counted, say
 from .sizing import read_sizing
 from .tiers import check_tiers, given_tiers
 
+IDLE_SECONDS = 900
 MARGIN = len("problem  ")
 MAX_COMPARISONS = 8
 MAX_SHOWN = {"ok": 8, "note": 3, "problem": 8}
@@ -219,7 +221,8 @@ def _check_overload(settings: Settings, slots: Slots) -> Iterator[Finding]:
             f"Pool {settings.pool} is overloaded: the prompts that return need more than its "
             f"{format_size(slots.table.capacity)}, so only {sizing['recent_hit_rate']:.0%} of the tokens hit."
         )
-        yield Finding("problem", "overload", text, sizing["sizing_advice"])
+        is_idle = time.time() - int(slots.table.rows.written.max()) > IDLE_SECONDS
+        yield Finding("note" if is_idle else "problem", "overload", text, sizing["sizing_advice"])
 
 
 def _check_files(directory: Directory) -> Iterator[Finding]:

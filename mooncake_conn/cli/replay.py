@@ -23,7 +23,7 @@ def replay(options: Namespace, _: Settings) -> int:
         _check_plot(options.plot)
     if options.capacity and not options.bytes_per_token:
         raise CommandError("--capacity needs --bytes-per-token, such as 128KiB. Or give capacities in --blocks.")
-    block_size, requests, turns = read_trace(options.trace, options.block_size)
+    block_size, requests, turns, has_deltas = read_trace(options.trace, options.block_size)
     num_sessions = len({turn.session for turn in turns})
     if options.users:
         if num_sessions == len(turns):
@@ -69,6 +69,7 @@ def replay(options: Namespace, _: Settings) -> int:
         "requests": len(requests),
         "sessions": num_sessions,
         "users": options.users,
+        "deltas": has_deltas,
         "block_size": block_size,
         "blocks": num_blocks,
         "distinct_blocks": num_distinct,
@@ -114,6 +115,8 @@ def _show(report: dict[str, Any]) -> None:
     blocks = f"{counted(report['blocks'], 'block')} of {report['block_size']} tokens"
     requests = counted(report["requests"], "request")
     say(f"{requests} ask for {blocks}, {report['distinct_blocks']:,} of them distinct.")
+    if report["deltas"]:
+        say("Each row was read as a turn's new tokens, which follow its session's earlier turns.")
     if not report["users"] and 1 < report["sessions"] < report["requests"]:
         say(f"Its {report['sessions']:,} sessions run in the file's order. Give --users N to have N run at once.")
     has_bytes = bool(points[0]["bytes"])

@@ -1,7 +1,7 @@
 """The sessions of a trace: each turn's whole prompt, and the order in which several users would send them."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -28,9 +28,6 @@ class Context:
 
     def extend(self, new_ids: list[str], num_new_tokens: int) -> list[str]:
         """Return the full blocks of the turn's whole prompt."""
-        if new_ids and new_ids[:1] == self.ids[:1]:  # This row has the whole prompt already.
-            self.ids = []
-            self.num_tokens = 0
         if self.num_tokens == len(self.ids) * self.block_size:
             self.ids = self.ids + new_ids
         self.num_tokens += num_new_tokens
@@ -38,6 +35,18 @@ class Context:
         missing = range(len(self.ids), self.num_tokens // self.block_size)
         self.ids = self.ids + [f"{self.name} {position}" for position in missing]
         return self.ids
+
+
+def has_whole_prompts(rows: Iterable[object]) -> bool:
+    """Sessions' rows have either whole prompts or each turn's new tokens. Only the first kind repeats a first id."""
+    first_ids: dict[str, object] = {}
+    for row in rows:
+        match row:
+            case {"session_id": session, "hash_ids": [first, *_]} if session is not None:
+                if first_ids.get(str(session)) == first:
+                    return True
+                first_ids[str(session)] = first
+    return False
 
 
 def overlap(turns: Sequence[Turn], num_users: int) -> list[int]:

@@ -65,14 +65,15 @@ def _recommend(sizing: Sizing, capacity: int, settings: Settings) -> str:
 
     rates = sizing.hit_rates
     if sizing.best_hit_rate < NEAR:
-        return "Hardly any prompt would hit even with several times the memory, so do not add any."
+        return "Hardly any prompt would hit even with eight times the memory. `replay` can try larger sizes."
     if sizing.best_hit_rate - rates[-1] >= 2 * LEAST_GAIN:
         return enlarge("About eight times", 8, sizing.best_hit_rate)
     least = next(index for index, rate in enumerate(rates) if rate > rates[-1] - NEAR)
     ratio = CAPACITY_RATIOS[least]
     if least < OWN_SIZE:
         return f"{_NAMES[ratio]} the memory would hit about as often. To free the rest, run {resize(ratio)}."
-    for index in range(least, OWN_SIZE, -1):
+    enough = next(index for index, rate in enumerate(rates) if rate > rates[-1] - LEAST_GAIN)
+    for index in range(enough, OWN_SIZE, -1):
         if rates[index] - sizing.hit_rate >= LEAST_GAIN * (index - OWN_SIZE):
             return enlarge(_NAMES[CAPACITY_RATIOS[index]], CAPACITY_RATIOS[index], rates[index])
     return "Keep this capacity: more memory would gain little."

@@ -22,13 +22,24 @@ from .inputs import (
     read_text,
     whole_number,
 )
-from .sessions import Context, Turn
+from .sessions import Context, Turn, has_whole_prompts
 
 MAX_TRACE_BYTES = 256 << 20
 MAX_TRACE_BLOCKS = 1 << 26
 HASH_ID_TOKENS = 512  # The block size of Mooncake's traces, which do not state it.
 TOKEN_BLOCK_SIZE = 16  # vLLM's usual one.
-TEXT_FIELDS = ("prompt", "messages", "text", "input", "inputs", "content", "conversations", "body", "tokens")
+TEXT_FIELDS = (
+    "prompt",
+    "messages",
+    "text",
+    "text_input",
+    "input",
+    "inputs",
+    "content",
+    "conversations",
+    "body",
+    "tokens",
+)
 MAX_NESTING = 16
 # What the hash ids of kv-cache-tester hold for: one agent, one conversation, or all conversations.
 SCOPES = ("per_context", "local", "global")
@@ -46,6 +57,7 @@ class Trace(NamedTuple):
     block_size: int
     requests: list[Keys]  # The keys of each request's full blocks.
     turns: list[Turn]  # Each request's place in its session. One that has none is a session of its own.
+    has_deltas: bool  # Its rows had only each turn's new tokens.
 
 
 class _Entry(NamedTuple):
@@ -60,12 +72,13 @@ def read_trace(path: str, block_size: int | None) -> Trace:
     """Read a trace. `block_size` is for one that does not give its own, and the default follows its kind."""
     requests: list[Keys] = []
     turns = []
-    contexts: dict[str, Context] = {}
     num_blocks = 0
     first = None
     with naming_lines(path):
         text = REMARK.sub("", read_text(path, MAX_TRACE_BYTES))
         _require_json(text)
+        rows = (value for _, value in json_values(text, unpack=True))
+        contexts: dict[str, Context] | None = {} if "session_id" in text and not has_whole_prompts(rows) else None
         for number, (line, value) in enumerate(json_values(text, unpack=True)):
             entry = _entry(value, block_size, str(number), line, contexts)
             first = first or entry
@@ -86,7 +99,7 @@ def read_trace(path: str, block_size: int | None) -> Trace:
             raise LineError(1, "there are no requests.")
         if not any(map(len, requests)):
             raise LineError(1, f"no request has a full block of {first.block_size} tokens.")
-        return Trace(first.block_size, requests, turns)
+        return Trace(first.block_size, requests, turns, has_deltas=bool(contexts))
 
 
 def chain_hashes(ids: Sequence[str]) -> list[bytes]:
@@ -107,7 +120,7 @@ def _require_json(text: str) -> None:
         raise LineError(line, f"{cause} {_HOW_TO_TOKENIZE}")
 
 
-def _entry(value: Any, block_size: int | None, name: str, line: int, contexts: dict[str, Context]) -> _Entry:
+def _entry(value: Any, block_size: int | None, name: str, line: int, contexts: dict[str, Context] | None) -> _Entry:
     fields = value if isinstance(value, dict) else {}
     session = fields.get("session_id")
     delay = _seconds(fields, "delay", 1000)
@@ -129,8 +142,8 @@ def _entry(value: Any, block_size: int | None, name: str, line: int, contexts: d
             return _Entry("token ids", size, [(_token_blocks(ids, size, fields), turn) for ids in prompts])
         if isinstance(value, list | str) or any(field in fields for field in TEXT_FIELDS):
             raise LineError(line, f"expected a request with token ids, and this one has text. {_HOW_TO_TOKENIZE}")
-    size = block_size or HASH_ID_TOKENS
-    if session is None:
+    size = whole_number(fields.get("block_size") or block_size or HASH_ID_TOKENS, line, "a block_size")
+    if session is None or contexts is None:
         return _Entry("hash ids", size, [(_full_blocks(value, size, line), turn)])
     context = contexts.setdefault(turn.session, Context(turn.session, size))
     return _Entry("hash ids", size, [(_next_prompt(context, fields, line), turn)])

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import os
-import threading
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Self
 
@@ -57,7 +57,7 @@ class Pool:
         }
         self._store = Store(Settings.parse(given))
         self._is_closed = False
-        self._last_read = threading.local()
+        self._reads: deque[tuple[bytes, bytes, Chain]] = deque(maxlen=64)  # A namespace, a last hash, and its chain.
         with self._raising_pool_errors() as store:
             store.attach()
 
@@ -158,7 +158,7 @@ class Namespace:
         store = self._pool._open_store()
         with deferred_signals(), store.attempt() as slots:
             if slots and batch.hashes:
-                chain = self._request(slots, batch, self._take_last_read(batch.hashes))
+                chain = self._request(slots, batch, self._take_read(batch.hashes))
                 chain.pin(slots.policy)
                 try:
                     slots.policy.density.update_if_due()
@@ -239,13 +239,17 @@ class Namespace:
     def _note_read(self, batch: BlockBatch) -> None:
         with self._pool._open_store().attempt() as slots:
             if slots and batch.hashes:
-                self._pool._last_read.request = self._digest, batch.hashes, self._request(slots, batch, None)
+                self._pool._reads.append((self._digest, batch.hashes[-1], self._request(slots, batch, None)))
 
-    def _take_last_read(self, hashes: Sequence[bytes]) -> Chain | None:
-        """A `get` and the `put` of the same chain that follows it on a thread are one request."""
-        digest, read_hashes, chain = vars(self._pool._last_read).pop("request", (b"", [], None))
-        is_same = digest == self._digest and hashes[: len(read_hashes)] == read_hashes
-        return chain if is_same else None
+    def _take_read(self, hashes: Sequence[bytes]) -> Chain | None:
+        """A recent `get` and the `put` of the same chain are one request."""
+        for read in reversed(self._pool._reads.copy()):
+            digest, last_hash, chain = read
+            if digest == self._digest and len(chain.keys) <= len(hashes) and hashes[len(chain.keys) - 1] == last_hash:
+                with contextlib.suppress(ValueError, IndexError):  # Another thread has just changed the reads.
+                    self._pool._reads.remove(read)
+                    return chain
+        return None
 
     def _store_record(self, slots: Slots) -> None:
         """Record this namespace's facts, unless the pool has them already."""

@@ -108,7 +108,7 @@ PROMPTS = [list(range(40)), [*range(16), *range(100, 140)], list(range(50)), [7]
 )
 def test_prompts_of_token_ids_are_cut_into_blocks_of_16(tmp_path, text):
     (tmp_path / "trace").write_text(text)
-    block_size, requests, _ = read_trace(str(tmp_path / "trace"), None)
+    block_size, requests, *_ = read_trace(str(tmp_path / "trace"), None)
     assert (block_size, list(map(len, requests))) == (16, [2, 3, 3, 0])
     assert len(set(np.concatenate(requests).tolist())) == 5
 
@@ -171,6 +171,12 @@ def test_the_best_possible_hit_rate_knows_the_future():
 def test_the_turns_of_a_session_follow_each_other(turns):
     trace = rows(*({"session_id": "a", "input_length": 512 * len(ids), "hash_ids": ids} for ids in turns))
     assert cli.json("replay", "-", text=trace)["best_hit_rate"] == 5 / 9
+
+
+def test_a_session_of_whole_prompts_may_start_anew():
+    turns = [[1, 2, 3, 4], [1, 2, 3, 4, 5], [8, 9], [8, 9, 10], [8, 9, 10, 11]]
+    report = cli.json("replay", "-", text=rows(*({"session_id": "a", "hash_ids": ids} for ids in turns)))
+    assert (report["blocks"], report["best_hit_rate"], report["deltas"]) == (18, 0.5, False)
 
 
 def test_answers_and_parts_of_blocks_add_up_in_a_sessions_prompt():

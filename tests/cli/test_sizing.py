@@ -58,9 +58,9 @@ def test_the_advice_can_be_pasted_and_gives_the_hits_that_it_promised(pool, cli)
 
 
 def test_overload_has_one_hit_rate_and_a_finding_with_the_size_that_ends_it(pool, cli):
-    def take_turns():
+    def take_turns(num_requests=1000):
         blocks = pool.namespace({"model": "a"})
-        for number in range(1000):
+        for number in range(num_requests):
             blocks.put(block_hashes([number % 50] * 64), [BLOCK] * 4)
 
     take_turns()
@@ -71,8 +71,28 @@ def test_overload_has_one_hit_rate_and_a_finding_with_the_size_that_ends_it(pool
     assert "resize 2MiB" in finding["fix"]
     cli("resize", "2MiB")
     assert "no recent request" in cli("status")
+    take_turns(110)
+    assert "No problems" in cli("doctor") and "raise" not in cli("status")
     take_turns()
     assert "No problems" in cli("doctor") and rates(cli)[1] > 0.95
+
+
+def test_overload_ends_with_the_traffic_that_caused_it(pool, cli):
+    ask(pool, 100, num_requests=1000)
+    assert "is overloaded" in cli("doctor", status=1)
+    slots_of(pool).table.rows.written[:] = 1
+    assert "is overloaded" in cli("doctor")
+    ask(pool, 5)
+    assert "verloaded" not in cli("doctor") + cli("status")
+
+
+def test_reads_in_a_batch_are_not_taken_for_prompts_that_return(pool, cli):
+    blocks = pool.namespace({"model": "a"})
+    for number in range(0, 200, 2):
+        chains = [block_hashes([each] * 64) for each in (number, number + 1)]
+        assert [blocks.get(each, [bytearray(BLOCK)] * 4) for each in chains] == [0, 0]
+        assert [blocks.put(each, [BLOCK] * 4) for each in chains] == [4, 4]
+    assert "Hardly any prompt" in cli("status")
 
 
 @pytest.mark.parametrize(

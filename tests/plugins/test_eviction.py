@@ -183,3 +183,11 @@ def test_under_overload_a_fetch_from_a_tier_stays_until_its_request_runs(
     overload(overloaded, 2)
     reader.run()
     assert (result.tokens, result.reused) == (result.expected, 30 * BLOCK)
+
+
+def test_an_engine_that_never_loads_asks_for_no_more_memory(make_engine, pool_name):
+    engine = make_engine(role="kv_producer", num_blocks=16, settings=pool_of(40))
+    assert [reused(engine, prompt(65, seed=number % 20)) for number in range(150)] == [0] * 150
+    with attached(Settings(pool=pool_name)) as (store, slots):
+        assert slots.table.header[Field.EVICTIONS] > 0
+        assert read_sizing(slots, store.settings)["sizing_advice"].startswith("Hardly any prompt")

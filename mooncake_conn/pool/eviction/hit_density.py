@@ -26,6 +26,7 @@ NUM_AGES = 20  # Each bucket of ages is twice as wide as the one before.
 WINDOW_REQUESTS = 2000  # Counts fade by a factor of e over so many.
 UPDATE_REQUESTS = 32
 PRIOR_REQUESTS = 20  # A class is taken to be like all the others until it has had about so many.
+QUIET_REQUESTS = 200  # A pool that has evicted nothing for so long is large enough.
 SAMPLED_BUCKETS = 512  # Of the history.
 CAPACITY_RATIOS = (0.25, 0.5, 1, 2, 4)
 OWN_SIZE = CAPACITY_RATIOS.index(1)
@@ -56,6 +57,9 @@ _RECENT = [
 _ESTIMATES = [
     ("all_requests", "<f4", (1,)),
     ("new_requests", "<f4", (1,)),  # Since the last update.
+    ("sized_requests", "<f4", (1,)),  # Since the capacity last changed.
+    ("quiet_requests", "<f4", (1,)),  # Since the last eviction.
+    ("seen_evictions", "<f4", (1,)),  # The low bits of the pool's count.
     ("request_blocks", "<f4", (1,)),
     ("block_bytes", "<f4", (1,)),
     ("gap_samples", "<f4", (1,)),
@@ -115,6 +119,8 @@ class HitDensity:
     def forget_hits(self) -> None:
         """The recent hit rates say nothing of another capacity."""
         self._memory[_offset("requests") : _offset("all_requests")] = 0
+        self._arrays["sized_requests"][0] = 0
+        self._arrays["new_requests"][0] = UPDATE_REQUESTS
 
     def add(self, name: str, amount: float) -> None:
         self._arrays[name][0] += amount
@@ -123,7 +129,7 @@ class HitDensity:
         self._arrays[name][0] += (value - self[name]) / num_samples
 
     def note_request(self, num_blocks: int, block_bytes: float) -> None:
-        for name in ("requests", "all_requests", "new_requests"):
+        for name in ("requests", "all_requests", "new_requests", "sized_requests", "quiet_requests"):
             self.add(name, 1)
         num_samples = min(self["all_requests"], 64)
         self.average("request_blocks", num_blocks, num_samples)
@@ -153,7 +159,9 @@ class HitDensity:
         by_lru = [age < lru_age for lru_age in arrays["lru_ages"].tolist()]
         if not self["lru_ages"]:  # Nothing is known before the first update.
             by_density = by_lru = [True] * _SIZES
-        num_tokens = num_asked * block_tokens
+        # A block that was last used before a resize may have been evicted for the old capacity.
+        is_from_before = self["sized_requests"] < min(age, self["all_requests"])
+        num_tokens = 0 if is_from_before else num_asked * block_tokens
         arrays["density_tokens"] += [num_tokens * each for each in by_density]
         arrays["lru_tokens"] += [num_tokens * each for each in by_lru]
         self.add("known_tokens", num_tokens)
@@ -194,6 +202,10 @@ class HitDensity:
         table = self._table
         rows = table.rows
         clock = table.header[Field.CLOCK]
+        num_evictions = table.header[Field.EVICTIONS] % (1 << 24)
+        if num_evictions != self["seen_evictions"]:
+            self._arrays["seen_evictions"][0] = num_evictions
+            self._arrays["quiet_requests"][0] = 0
         num_buckets = min(rows.count, SAMPLED_BUCKETS)
         start = clock // UPDATE_REQUESTS * num_buckets % rows.count
         entries = rows.history[start : start + num_buckets].ravel().view(np.int64)
@@ -229,6 +241,8 @@ class HitDensity:
         hit_rate = min(self["hit_tokens"] / asked, 1)
         estimates = np.maximum(self._arrays["lru_tokens"], self._arrays["density_tokens"]).astype(np.float64) / asked
         best = min(max(self["known_tokens"] / asked, hit_rate), 1)
+        if self["quiet_requests"] >= QUIET_REQUESTS:
+            best = hit_rate
         own = estimates[OWN_SIZE]
         rates = np.interp(estimates, [0, own, max(best, own + 1e-9)], [0, hit_rate, best])
         rates[OWN_SIZE] = hit_rate

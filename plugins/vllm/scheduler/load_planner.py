@@ -36,7 +36,7 @@ class LoadPlanner:
 
     def look_up(self, state: RequestState) -> int | None:
         """Return how many tokens the pool has beyond vLLM's own hit, or None to be asked again."""
-        if state.has_loaded or not self._is_consumer or compat.refuses_hits(state.request):
+        if state.has_loaded or not self._may_load(state):
             return 0
         if self._prefill_locks.is_waiting(state) or (state.prefetch and state.prefetch.is_pending()):
             return None
@@ -75,7 +75,8 @@ class LoadPlanner:
         cache = state.cache
         start = state.num_local_tokens // state.hash_block_size
         end = (state.num_local_tokens + num_tokens) // state.hash_block_size
-        demand = Demand(start, state.hash_block_size)
+        # No capacity would give a hit to a request that does not load.
+        demand = Demand(start if self._may_load(state) else state.length, state.hash_block_size)
         cache.touch(state.update_prefix(), end, state.prompt_end, demand)
         self._prefill_locks.on_admitted(state, end)
         full_end = self._longest_usable_hit(state) // cache.alignment * cache.alignment
@@ -108,6 +109,9 @@ class LoadPlanner:
         self._prefill_locks.on_finished(state)
         if state.prefetch:
             state.prefetch.cancel()
+
+    def _may_load(self, state: RequestState) -> bool:
+        return self._is_consumer and not compat.refuses_hits(state.request)
 
     def _longest_usable_hit(self, state: RequestState) -> int:
         num_tokens = state.request.num_tokens
