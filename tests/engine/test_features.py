@@ -96,7 +96,12 @@ def test_a_clients_name_for_an_image_does_not_outlive_vllms_own_caches(start_eng
     assert engine.counts()["unshared_requests media"] == 4
 
     def generate_under_an_id(llm, prompt):
-        prompt["multi_modal_data"]["image"].getexif()[ExifTags.Base.ImageID] = uuid.UUID(int=1)
+        from vllm.multimodal.media import MediaWithBytes
+
+        image = prompt["multi_modal_data"]["image"]
+        image.getexif()[ExifTags.Base.ImageID] = uuid.UUID(int=1)
+        # vLLM copies a bare image before it hashes it, which drops the id.
+        prompt["multi_modal_data"]["image"] = MediaWithBytes(image, image.tobytes())
         reset(llm)
         return llm.generate(prompt, use_tqdm=False)[0].num_cached_tokens
 

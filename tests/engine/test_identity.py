@@ -121,7 +121,7 @@ def test_another_release_of_transformers_misses_where_it_runs_the_model(start_en
         cold = start_engine(model, {"pool": pool_name}).generate(PROMPT)
         other = start_engine(model, {"pool": pool_name}, prepare=claim_another_release)
         assert_served(other, PROMPT, cold, hit)
-    assert "the same version of transformers" in other.messages("WARNING")[0]
+    assert "the same versions of transformers" in other.messages("WARNING")[0]
 
 
 def test_dummy_weights_share_only_under_a_model_id(start_engine, llama, reference, pool_dir):

@@ -148,7 +148,8 @@ def assert_sizing_foretells_the_hits_after_a_resize(engine, cli):
     foretold = {point["capacity_ratio"]: point["hit_rate"] for point in report["sizing"]}
     for ratio in (0.5, 2):
         really[ratio] = hit_rate(int(HUNDRED_BLOCKS * ratio))
-    assert {ratio: foretold[ratio] for ratio in really} == pytest.approx(really, abs=0.05)
+    # A hit rate over a hundred requests has a standard error of about five points.
+    assert {ratio: foretold[ratio] for ratio in really} == pytest.approx(really, abs=0.08)
     assert really[2] > really[0.5] + 0.25
     assert report["sizing_advice"].startswith("Twice the memory would raise")
 

@@ -47,7 +47,6 @@ _COUNTS = [
     ("asked_returns", "<f4", (NUM_AGES,)),  # Those of the returns that the engine's own cache did not have.
 ]
 _RECENT = [
-    ("requests", "<f4", (1,)),
     ("asked_tokens", "<f4", (1,)),
     ("hit_tokens", "<f4", (1,)),
     ("lru_tokens", "<f4", (_SIZES,)),  # What each order would have hit at each capacity.
@@ -118,9 +117,8 @@ class HitDensity:
 
     def forget_hits(self) -> None:
         """The recent hit rates say nothing of another capacity."""
-        self._memory[_offset("requests") : _offset("all_requests")] = 0
+        self._memory[_offset("asked_tokens") : _offset("all_requests")] = 0
         self._arrays["sized_requests"][0] = 0
-        self._arrays["new_requests"][0] = UPDATE_REQUESTS
 
     def add(self, name: str, amount: float) -> None:
         self._arrays[name][0] += amount
@@ -129,7 +127,7 @@ class HitDensity:
         self._arrays[name][0] += (value - self[name]) / num_samples
 
     def note_request(self, num_blocks: int, block_bytes: float) -> None:
-        for name in ("requests", "all_requests", "new_requests", "sized_requests", "quiet_requests"):
+        for name in ("all_requests", "new_requests", "sized_requests", "quiet_requests"):
             self.add(name, 1)
         num_samples = min(self["all_requests"], 64)
         self.average("request_blocks", num_blocks, num_samples)
@@ -194,7 +192,8 @@ class HitDensity:
 
     def update_if_due(self) -> None:
         """Let the counts fade, and work out from a sample of the history what each order holds at each capacity."""
-        if self["new_requests"] < UPDATE_REQUESTS:
+        # A new or resized pool changes fast.
+        if self["new_requests"] < min(2 + self["sized_requests"] / 8, UPDATE_REQUESTS):
             return
         self.check()
         self._floats[: _offset("all_requests") // 4] *= math.exp(-self["new_requests"] / WINDOW_REQUESTS)
@@ -246,7 +245,8 @@ class HitDensity:
         own = estimates[OWN_SIZE]
         rates = np.interp(estimates, [0, own, max(best, own + 1e-9)], [0, hit_rate, best])
         rates[OWN_SIZE] = hit_rate
-        return Sizing(round(self["requests"]), hit_rate, np.maximum.accumulate(rates).tolist(), best)
+        num_requests = int(min(self["sized_requests"], WINDOW_REQUESTS))
+        return Sizing(num_requests, hit_rate, np.maximum.accumulate(rates).tolist(), best)
 
     def _is_intact(self) -> bool:
         # Read as unsigned integers, the floats from 0 to 2e18 come before all others, and before NaN.
