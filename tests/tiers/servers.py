@@ -167,7 +167,8 @@ class MooncakeStore(Server):
             return "Mooncake needs the Debian packages libibverbs1, libnuma1 and libcurl4"
         return _why_no_modules("mooncake")
 
-    def __init__(self, network, memory="512MB", port=50051):
+    def __init__(self, network, memory="512MB", port=31051):
+        """Mooncake's usual ports are among those that Linux gives to outgoing connections, which could take them."""
         side, address, programs = network.near, network.near.address, Path(sys.executable).parent
         self.address = f"{address}:{port}"
         master = f"--rpc_address={address} --rpc_port={port} --metrics_host=127.0.0.1 --metrics_port={port + 2}"

@@ -138,7 +138,7 @@ def test_a_server_that_is_frozen_at_start_up_costs_one_warning_and_spares_other_
 
 
 def test_a_mooncake_store_without_room_warns_and_is_still_read(mooncake_store, network, start_host, caplog):
-    with contextlib.closing(MooncakeStore(network, memory="16MB", port=50061)) as small:
+    with contextlib.closing(MooncakeStore(network, memory="16MB", port=31061)) as small:
         url, near = small.start().url(timeout=60), network.near.entered
         first = start_host(url, inside=near)
         first.save(chain("a", LENGTH))
