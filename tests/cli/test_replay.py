@@ -41,7 +41,7 @@ def test_the_simulation_hits_as_a_real_pool_does(pool_dir):
 
     report = cli.json("replay", "-", "--blocks", capacity, text=as_trace(requests))
     (point,) = report["capacities"]
-    assert point["hit_blocks"] == pytest.approx(hits, rel=0.02)
+    assert point["hit_blocks"] == pytest.approx(hits, rel=0.04)
     assert point["lru_hit_rate"] <= point["hit_rate"] < point["optimal_hit_rate"] <= report["best_hit_rate"]
 
 

@@ -83,7 +83,7 @@ def test_a_request_costs_the_same_calls_and_rows_in_a_pool_ten_times_as_large(op
     assert 0 < large_rows <= 3 * small_rows
 
 
-def test_memory_stays_flat_over_ten_times_as_many_requests(open_pool, pool_dir):
+def test_memory_stays_flat_over_many_requests(open_pool, pool_dir):
     def held():
         gc.collect()
         sys._clear_type_cache()  # It keeps up to 4,096 attribute names alive.
@@ -93,9 +93,9 @@ def test_memory_stays_flat_over_ten_times_as_many_requests(open_pool, pool_dir):
     tracemalloc.start()
     try:
         pool = filled(open_pool, pool_dir, 60, 64)
-        serve(pool, range(20))
+        serve(pool, range(200))  # A pool remembers its last 64 reads, whose numbers are objects from 257 on.
         num_objects, *handles = held()
-        serve(pool, range(20, 220))
+        serve(pool, range(200, 400))
         num_objects_later, *handles_later = held()
     finally:
         tracemalloc.stop()
