@@ -7,6 +7,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from datetime import timedelta
 from decimal import Decimal
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -15,6 +16,7 @@ from .errors import SettingError, printable
 
 MIN_CAPACITY_BYTES = 64 << 10
 MAX_CAPACITY_BYTES = 1 << 50
+MAX_TTL_SECONDS = 3650 * 86_400
 MAX_TIERS = 64
 DEFAULT_TIMEOUT_SECONDS = 2.0
 DEFAULT_PEER_PORT = 7600
@@ -27,6 +29,12 @@ _SIZE = re.compile(
     r"(?:(?P<percent>%)|(?P<prefix>[kmgt])(?P<suffix>i?b?)|b|bytes?)?",
     re.ASCII,
 )
+_DURATION_PART = re.compile(
+    r"(\d{1,12}(?:\.\d*)?|\.\d+) ?"
+    r"(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?|w(?:eeks?)?|$)[ ,]*",
+    re.ASCII,
+)
+_UNIT_SECONDS = {"w": 7 * 86_400, "d": 86_400, "h": 3600, "m": 60, "s": 1, "": 1}
 _URL = re.compile(r"(?P<scheme>[a-z][a-z0-9+.-]*)://(?P<host>[^/?]*)(?P<path>[^?]*)\??(?P<query>.*)", re.I | re.A)
 _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<name>[\w.-]*|\*))(?::(?P<port>\d{1,5}))?", re.I | re.A)
 _SECRET_NAME = re.compile(r"(secret|passw|token|key|credential|signature)(?!.*_(file|env|prefix)$)", re.I)
@@ -102,6 +110,26 @@ def parse_size(value: object, least: int = MIN_CAPACITY_BYTES) -> int | Share:
     if num_bytes > MAX_CAPACITY_BYTES:
         raise ValueError(f"the most is {format_size(MAX_CAPACITY_BYTES)}")
     return num_bytes
+
+
+def format_duration(seconds: int) -> str:
+    """Return a text that `parse_ttl` reads."""
+    unit = next(unit for unit in "dhms" if seconds % _UNIT_SECONDS[unit] == 0)
+    return f"{seconds // _UNIT_SECONDS[unit]}{unit}"
+
+
+def parse_ttl(value: object) -> int | None:
+    """Read `1h`, `1h30m`, `2 days` or seconds. None stands for no limit."""
+    text = " ".join(str(value.total_seconds() if isinstance(value, timedelta) else value).lower().split())[:100]
+    if text in ("never", "none", "off"):
+        return None
+    parts = _DURATION_PART.findall(text)
+    if not parts or _DURATION_PART.sub("", text) or (len(parts) > 1 and not parts[-1][1]):
+        raise ValueError("use a time such as 90s, 30m, 1h or 7d, or never")
+    seconds = sum(Decimal(number) * _UNIT_SECONDS[unit[:1]] for number, unit in parts)
+    if not 1 <= seconds <= MAX_TTL_SECONDS:
+        raise ValueError(f"use a time from 1s to {format_duration(MAX_TTL_SECONDS)}, or never")
+    return int(seconds)
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:
@@ -241,6 +269,7 @@ def _show_setting(name: object, value: object) -> str:
 _PARSERS: dict[str, Callable[[object], Any]] = {
     "pool": _parse_pool_name,
     "capacity": parse_size,
+    "ttl": parse_ttl,
     "directory": _parse_directory,
     "group": _parse_group,
     "verify": _parse_boolean,
@@ -264,6 +293,7 @@ class Settings:
     tiers: tuple[TierUrl, ...] = ()
     listen: Address | None = None
     wait_for_prefill: bool = True
+    ttl: int | None = None  # In seconds.
 
     @classmethod
     def parse(cls, given: Mapping[str, object]) -> "Settings":

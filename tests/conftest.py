@@ -7,6 +7,7 @@ import secrets
 import shutil
 import signal
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -75,3 +76,13 @@ def pool_dir():
     folder = Path(tempfile.mkdtemp(prefix="mooncake-conn-test-", dir=SHARED_MEMORY))
     yield folder
     shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture
+def skip_time(monkeypatch):
+    """`skip_time(seconds)` sets this process's wall clock ahead. Waits take as long as ever."""
+    real_ns = time.time_ns
+    skipped = []
+    monkeypatch.setattr(time, "time_ns", lambda: real_ns() + int(sum(skipped) * 1e9))
+    monkeypatch.setattr(time, "time", lambda: time.time_ns() / 1e9)
+    return skipped.append

@@ -1,5 +1,6 @@
 import grp
 import os
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -110,3 +111,24 @@ def test_a_suggested_command_acts_on_the_same_pool():
     assert Settings().command("check") == "`mooncake-conn check`"
     settings = Settings(pool="p", directory="/dev/shm/a b", group=0)
     assert settings.command("check") == "`mooncake-conn check --pool p --directory '/dev/shm/a b' --group 0`"
+
+
+@pytest.mark.parametrize(
+    ("given", "seconds"),
+    [
+        *[("1h", 3600), (" 1H 30m ", 5400), ("1h30m", 5400), ("2 days", 172_800), ("1.5 hours", 5400), ("90 sec", 90)],
+        *[("10min", 600), ("1w", 604_800), (3600, 3600), ("3600", 3600), (1.0, 1), (timedelta(hours=1), 3600)],
+        *[("never", None), (None, None)],
+    ],
+    ids=repr,
+)
+def test_a_ttl_is_read_as_people_type_it(given, seconds):
+    assert Settings.parse({"ttl": given}).ttl == seconds
+
+
+@pytest.mark.parametrize(
+    "given", [0, -5, "", "h", "1 month", "500ms", "1h30", "1:30", "1,5h", "99999d", True, [1]], ids=repr
+)
+def test_any_other_ttl_is_refused(given):
+    with pytest.raises(SettingError, match=r"'ttl'.*use a time"):
+        Settings.parse({"ttl": given})

@@ -38,6 +38,10 @@ class SqliteTier(Tier):
         with self._transaction() as database:
             database.executemany("DELETE FROM blocks WHERE key = ?", [[key] for key in keys])
 
+    def list_headers(self, num_bytes: int) -> Iterator[tuple[str, Buffer]]:
+        with self._transaction() as database:
+            yield from database.execute("SELECT key, substr(block, 1, ?) FROM blocks", [num_bytes])
+
     def clear(self, prefix: str) -> int:
         with self._transaction() as database:
             return database.execute("DELETE FROM blocks WHERE key GLOB ?", [prefix + "*"]).rowcount

@@ -221,7 +221,7 @@ def _check_overload(settings: Settings, slots: Slots) -> Iterator[Finding]:
             f"Pool {settings.pool} is overloaded: the prompts that return need more than its "
             f"{format_size(slots.table.capacity)}, so only {sizing['recent_hit_rate']:.0%} of the tokens hit."
         )
-        is_idle = time.time() - int(slots.table.rows.written.max()) > IDLE_SECONDS
+        is_idle = time.time() - int(slots.table.rows.used.max()) > IDLE_SECONDS
         yield Finding("note" if is_idle else "problem", "overload", text, sizing["sizing_advice"])
 
 

@@ -11,11 +11,12 @@ import pkgutil
 import re
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ..errors import PoolError, SettingError, printable
 from ..hashing import ALGORITHMS
+from ..pool.segments.stamp import NO_SALT, UNKNOWN_TENANT
 from ..settings import Settings, parse_size
 
 _POOL_OPTIONS = {
@@ -83,8 +84,10 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(run=run, parser=added)
         return added
 
-    add = command("status", "status:status", "show the pools, their engines and their hit rate").add_argument
+    status = command("status", "status:status", "show the pools, their engines, tenants and hit rate")
+    add = status.add_argument
     add("--watch", nargs="?", const=2, type=_seconds, metavar="SECONDS", help="repeat until Ctrl-C (default: every 2)")
+    _add_tenant_options(status.add_mutually_exclusive_group().add_argument)
 
     add = command("doctor", "doctor:doctor", "explain which engines share, and why the others do not").add_argument
     add("--tier", action="append", default=[], metavar="URL", help="probe this tier too, besides the engines' own")
@@ -99,16 +102,20 @@ def _parser() -> argparse.ArgumentParser:
     add = command("check", "maintenance:check", "audit a pool's names, table, budget and checksums").add_argument
     add("--fix", action="store_true", help="drop what is damaged, and rebuild a damaged table")
 
-    clear = command("clear", "maintenance:clear", "empty a pool, also under live engines")
+    clear = command("clear", "clear:clear", "empty a pool or erase a tenant, also under live engines")
     clear.add_argument("-y", "--yes", action="store_true", help="do not ask")
     clear.add_argument("--tiers", action="store_true", help="clear the tiers that the pool's engines use too")
     clear.add_argument("--tier", action="append", default=[], metavar="URL", help="clear this tier too")
     add = clear.add_mutually_exclusive_group().add_argument
     add("--model", help="only this model's blocks: a name or an id from `status`")
     add("--remove", action="store_true", help="delete the pool itself too")
+    _add_tenant_options(add)
 
     add = command("resize", "maintenance:resize", "change the capacity of a live pool").add_argument
     add("size", nargs="+", metavar="SIZE", help="such as 8GiB, 1.5GB, 512M or 25%%")
+
+    add = command("ttl", "maintenance:ttl", "change how long a live pool keeps a block that is not used").add_argument
+    add("time", nargs="+", metavar="TIME", help="such as 30m, 1h or 7d, or never")
 
     text = "check and time the copies between a GPU and a pool of its own"
     add = command("selftest", "selftest:selftest", text, uses_pool=False).add_argument
@@ -133,6 +140,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--users", type=_count, metavar="COUNT", help="run so many of the trace's sessions at once")
     add("--plot", type=lambda text: Path(text).expanduser(), metavar="FILE", help="save a .png, .svg or .pdf")
     return parser
+
+
+def _add_tenant_options(add: Callable[..., object]) -> None:
+    add("--salt", help="only the tenant with this cache_salt; - reads it from standard input, out of the sight of ps")
+    add("--no-salt", dest="tenant", action="store_const", const=NO_SALT, help="only the requests with no cache_salt")
+    add("--unowned", dest="tenant", action="store_const", const=UNKNOWN_TENANT, help="only blocks of older releases")
 
 
 def _keyword(text: str) -> str:

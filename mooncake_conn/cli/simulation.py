@@ -2,6 +2,7 @@
 
 import heapq
 import tempfile
+import time
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
@@ -13,13 +14,14 @@ from ..pool.eviction.policy import Policy
 from ..pool.eviction.victims import Victims
 from ..pool.index.table import Keys, Table, namespace_key
 from ..pool.segments.directory import Directory
+from ..pool.segments.stamp import NO_SALT
 from ..settings import MAX_CAPACITY_BYTES, Settings
 
 FACTS = "replay"
 _NAMESPACE = namespace_digest(FACTS)
 
 
-class _SimulatedPool:
+class SimulatedPool:
     """A real table, ranked and evicted by the pool's own code, whose slots have no files."""
 
     def __init__(self, folder: str, capacity_blocks: int) -> None:
@@ -30,34 +32,40 @@ class _SimulatedPool:
         self._num_free = capacity_blocks
         self._key = namespace_key(_NAMESPACE)
         record = self._grow()  # A pool's first row describes its model.
-        self._table.rows.label(record, _NAMESPACE, b"", is_record=True)
+        self._table.rows.label(record, _NAMESPACE, b"")
         self._table.rows.publish(record, int(self._key))
 
-    def serve(self, keys: Keys) -> int:
+    def serve(self, keys: Keys, tenant: bytes = NO_SALT) -> int:
         """Store a request's blocks as `put` does, and return how many of the leading ones were present."""
-        chain = Chain(_NAMESPACE)
+        chain = Chain(_NAMESPACE, tenant)
         chain.keys = keys
         chain.use(self._table)
         chain.record(self._policy, self._block_bytes, Demand(0, 1))
         (missing,) = (chain.refresh(self._table, [_NAMESPACE]) < 0).nonzero()
+        num_hits = int(missing[0]) if len(missing) else len(keys)
+        if chain.count_hit(self._policy, num_hits):
+            chain.refresh(self._table, [_NAMESPACE])
         self._policy.density.update_if_due()
-        slots = self._acquire(len(missing), chain.request)
+        owner = self._table.owner_of(tenant)
+        slots = self._acquire(len(missing), chain.request, owner)
         if slots:
             stored = missing[: len(slots)]
             rows = self._table.rows
             rows.priority[slots] = chain.priorities(stored.tolist()).values
             rows.tick[slots] = chain.request
+            rows.used[slots] = time.time()
+            rows.owner[slots] = owner
             rows.publish_all(slots, keys[stored] ^ self._key)
         chain.pin(self._policy, is_grace=True)
-        return int(missing[0]) if len(missing) else len(keys)
+        return num_hits
 
-    def _acquire(self, count: int, tick: int) -> list[int]:
+    def _acquire(self, count: int, tick: int, owner: int) -> list[int]:
         slots = [self._grow() for _ in range(min(count, self._num_free))]
         self._num_free -= len(slots)
         rows = self._table.rows
         rows.tick[slots] = tick
         if len(slots) < count:
-            for slot, version in self._victims.candidates(tick, count - len(slots)):
+            for slot, version in self._victims.candidates(tick, count - len(slots), owner):
                 if rows.version(slot) == version and rows.tick.item(slot) < tick:
                     rows.key[slot] = 0
                     rows.tick[slot] = tick
@@ -77,7 +85,7 @@ class _SimulatedPool:
 
 def pool_hits(requests: Iterable[Keys], capacity_blocks: int) -> int:
     with tempfile.TemporaryDirectory(prefix="mooncake-conn-replay-") as folder:
-        return sum(map(_SimulatedPool(folder, capacity_blocks).serve, filter(len, requests)))
+        return sum(map(SimulatedPool(folder, capacity_blocks).serve, filter(len, requests)))
 
 
 def lru_hits(requests: Iterable[Keys], capacity_blocks: int) -> int:

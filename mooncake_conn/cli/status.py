@@ -13,10 +13,11 @@ from rich.text import Text
 from ..errors import printable
 from ..pool.index.table import Field
 from ..pool.segments.directory import SHM_PATH
-from ..settings import Settings, format_size
+from ..settings import Settings, format_duration, format_size
 from .inspect import Model, attached, chosen_pools, explain_no_pool, read_models, require_folder
 from .output import MAX_TEXT, CommandError, conclude, console, counted, duration, table
 from .sizing import draw_sizing, read_sizing
+from .tenants import chosen_tenant, draw_tenants, read_tenants
 
 # What fits one screen.
 MAX_DETAILED_POOLS = 3
@@ -26,11 +27,13 @@ MAX_SHOWN_ENGINES = 8
 
 
 def status(options: Namespace, settings: Settings) -> int:
+    tenant = chosen_tenant(options)
+
     def look(*, may_fail: bool = False) -> dict[str, Any]:
         pools = []
         for each in chosen_pools(settings, is_named=bool(options.pool)):
             try:
-                pools.append(_read_pool(each))
+                pools.append(_read_pool(each, tenant))
             except (OSError, CommandError) as error:
                 if may_fail:
                     raise
@@ -40,13 +43,13 @@ def status(options: Namespace, settings: Settings) -> int:
     def picture(report: dict[str, Any]) -> RenderableType:
         if not report["pools"]:
             return printable(explain_no_pool(settings), MAX_TEXT)
-        if len(report["pools"]) > MAX_DETAILED_POOLS:
+        if len(report["pools"]) > MAX_DETAILED_POOLS and tenant is None:
             return Group(*_list_pools(report["pools"]))
         parts: list[RenderableType] = []
         for pool in report["pools"]:
             if parts:
                 parts.append("")
-            parts += _draw_pool(pool, report["directory"])
+            parts += _draw_pool(pool, report["directory"], has_chosen_tenant=tenant is not None)
         return Group(*parts)
 
     require_folder(settings)
@@ -68,26 +71,29 @@ def status(options: Namespace, settings: Settings) -> int:
         report = look()
 
 
-def _read_pool(settings: Settings) -> dict[str, Any]:
+def _read_pool(settings: Settings, tenant: bytes | None) -> dict[str, Any]:
     with attached(settings) as (_, slots):
         models = read_models(slots)
         header = slots.table.header
         rows = slots.table.rows
-        written = rows.written[rows.blocks()]
-        oldest = max(0, int(time.time()) - int(written.min())) if len(written) else None
+        used = rows.used[rows.blocks()]
+        oldest = max(0, int(time.time()) - int(used.min())) if len(used) else None
         asked = header[Field.ASKED_TOKENS]
         hit = header[Field.HIT_TOKENS]
         return {
             "pool": settings.pool,
             "capacity_bytes": slots.table.capacity,
             "used_bytes": slots.table.used_bytes,
-            "blocks": len(written),
+            "blocks": len(used),
             "asked_tokens": asked,
             "hit_tokens": hit,
             "hit_rate": hit / asked if asked else None,
             "evictions": header[Field.EVICTIONS],
             "evicted_age_seconds": slots.policy.density.evicted_seconds(),
             "oldest_block_seconds": oldest,
+            "ttl_seconds": slots.table.ttl or None,
+            "expirations": header[Field.EXPIRATIONS],
+            **read_tenants(slots.table, models, tenant),
             "models": list(map(_describe_model, models)),
             "engines": [engine for model in models for engine in model.engines],
             **read_sizing(slots, settings),
@@ -123,7 +129,7 @@ def _list_pools(pools: list[dict[str, Any]]) -> Iterator[RenderableType]:
     yield f"There are {len(pools):,} pools. --pool NAME shows one in full, and --json all."
 
 
-def _draw_pool(pool: dict[str, Any], folder: str) -> Iterator[RenderableType]:
+def _draw_pool(pool: dict[str, Any], folder: str, *, has_chosen_tenant: bool) -> Iterator[RenderableType]:
     yield Text(printable(f"Pool {pool['pool']} in {folder}", MAX_TEXT), "bold")
     if "error" in pool:
         yield printable(pool["error"], MAX_TEXT)
@@ -135,11 +141,16 @@ def _draw_pool(pool: dict[str, Any], folder: str) -> Iterator[RenderableType]:
     hits = f"{pool['recent_hit_rate'] or 0:.1%} over about the last {requests}"
     age = pool["evicted_age_seconds"]
     yield f"  Memory     {format_size(used)} of {format_size(capacity)} ({used / capacity:.0%})"
-    yield f"  Blocks     {pool['blocks']:,}" + ("" if oldest is None else f", the oldest from {duration(oldest)} ago")
+    yield f"  Blocks     {pool['blocks']:,}" + (
+        "" if oldest is None else f", the oldest last used {duration(oldest)} ago"
+    )
     yield f"  Hit rate   {'no recent request' if pool['recent_hit_rate'] is None else hits}"
-    yield f"  Evictions  {pool['evictions']:,}" + (f", lately of blocks stored {duration(age)} before" if age else "")
+    yield f"  Evictions  {pool['evictions']:,}" + (f", lately of blocks unused for {duration(age)}" if age else "")
+    if pool["ttl_seconds"]:
+        yield f"  Expired    {pool['expirations']:,}, with a ttl of {format_duration(pool['ttl_seconds'])}"
     yield f"  Engines    {len(pool['engines'])}"
     yield from _draw_models(pool)
+    yield from draw_tenants(pool, is_chosen=has_chosen_tenant)
     yield from _draw_engines(pool["engines"])
     ids = {engine["model"]: engine["model_id"] for engine in pool["engines"]}
     if any(engine["problem"] or engine["model_id"] != ids[engine["model"]] for engine in pool["engines"]):

@@ -64,7 +64,7 @@ def check_tiers(settings: Settings, models: Sequence[Model], given: Sequence[Tie
             yield Finding("problem", "tiers", as_sentence(f"{probe.title} cannot be used: {result.message}"), fix)
 
 
-def announce_clearing(urls: Iterable[TierUrl], model: Model | None) -> list[TierUrl]:
+def announce_clearing(urls: Iterable[TierUrl], whose: str) -> list[TierUrl]:
     """Show, whole, the URLs that are about to be cleared, and return them."""
     chosen = []
     for url in dict.fromkeys(urls):
@@ -73,19 +73,22 @@ def announce_clearing(urls: Iterable[TierUrl], model: Model | None) -> list[Tier
         else:
             chosen.append(url)
     if chosen:
-        whose = f"The blocks of {model.name} ({model.short_id})" if model else "The blocks of all models"
         warn(f"{whose}, whichever host wrote them, are to be deleted from:")
         for url in chosen:
             errors.print(f"  {url}")
     return chosen
 
 
-def clear_tiers(urls: Iterable[TierUrl], settings: Settings, model: Model | None) -> list[dict[str, Any]]:
+def clear_tiers(
+    urls: Iterable[TierUrl], settings: Settings, model: Model | None, tenant: bytes | None
+) -> list[dict[str, Any]]:
     """Clear each tier, and return a report on each. One that fails does not stop the others."""
     reports = []
     for url in urls:
-        result = admin.clear(url, settings, model.digest if model else b"")
+        result = admin.clear(url, settings, model.digest if model else b"", tenant)
         reports.append({"url": str(url), "blocks": result.num_blocks, "error": result.message or None})
+        if tenant is not None:
+            reports[-1]["unowned_blocks"] = result.num_unowned
         if not result.is_ok:
             warn(as_sentence(f"Tier {url} was not cleared: {result.message}"))
     return reports

@@ -9,6 +9,7 @@ from ..pool.eviction.policy import MAX_CHAIN_BLOCKS, Priorities
 from ..pool.index.prefix_index import Group
 from ..pool.segments.buffers import ArrayRows
 from ..pool.segments.segment import FORMAT_VERSION
+from ..pool.segments.stamp import tenant_of
 from ..pool.slots.lease import BlockBatch, Outcome
 from .cache import CacheClient
 from .layout import GroupLayout, Transfer, part_namespace
@@ -19,6 +20,7 @@ from .prefill_rate import PrefillRate
 from .prefix import Prefix
 from .registry import EngineInfo
 from .stats import COUNTERS, GAUGES, Stats, counter_keys, label_name
+from .tenancy import RETAIN_PARAMETER, Tenancy, read_tenancy
 from .watcher import BlockWatcher
 
 __all__ = [
@@ -26,6 +28,7 @@ __all__ = [
     "FORMAT_VERSION",
     "GAUGES",
     "MAX_CHAIN_BLOCKS",
+    "RETAIN_PARAMETER",
     "ArrayRows",
     "BlockBatch",
     "BlockIds",
@@ -44,8 +47,11 @@ __all__ = [
     "Priorities",
     "SavePlan",
     "Stats",
+    "Tenancy",
     "Transfer",
     "counter_keys",
     "label_name",
     "part_namespace",
+    "read_tenancy",
+    "tenant_of",
 ]

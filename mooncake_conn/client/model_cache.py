@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import MissReason
 from ..identity import part_digest
-from ..pool.eviction.chain import Demand
+from ..pool.eviction.chain import Chain, Demand
 from ..pool.index.table import ROW, Field, Integers, Table
 from ..pool.slots.allocator import Slots
 from ..pool.store import Store
@@ -19,6 +19,7 @@ from .prefetch import Prefetch, Prefetcher
 from .prefill_board import PrefillBoard
 from .prefix import Prefix
 from .stats import Stats
+from .tenancy import DEFAULT_TENANCY, Tenancy
 from .watcher import BlockWatcher
 
 BlockIds = Mapping[int, int]
@@ -58,10 +59,10 @@ class ModelCache:
         self._records_read_at: tuple[int, int] | None = None
         self._num_record_bytes = 0
 
-    def new_prefix(self, variant: object = None) -> Prefix:
+    def new_prefix(self, variant: object = None, tenancy: Tenancy = DEFAULT_TENANCY) -> Prefix:
         """Return an empty chain. A `variant` has the facts of something that changes KV, such as an adapter."""
         namespace = self.namespace if variant is None else part_digest(self.namespace, variant)
-        return Prefix(self.namespace, namespace, self._layout)
+        return Prefix(Chain(self.namespace, *tenancy), namespace, self._layout)
 
     def new_watcher(self) -> BlockWatcher:
         return BlockWatcher(self._store, self._layout)
@@ -124,6 +125,13 @@ class ModelCache:
         """Call this when a request needs nothing more from the pool. Its blocks stay pinned until they are saved."""
         prefix.is_prefilled = True
         self._unpin_if_done(prefix)
+
+    def retain(self, prefix: Prefix) -> None:
+        """Call this when a request ends. The time for which it asked its blocks to be kept starts then."""
+        if prefix.asks_for_retention and not self.is_closed:
+            with self._store.attempt() as slots:
+                if slots:
+                    prefix.touch_again(slots.table)
 
     def plan_load(self, prefix: Prefix, blocks: Mapping[int, BlockIds]) -> list[Transfer]:
         """Return the transfers that fill these blocks, given by group. Return none if a block has gone."""

@@ -41,7 +41,9 @@ class Prefetcher:
     def start(self, prefix: Prefix, start: int, limit: int, request: int, *, may_write: bool) -> Prefetch | None:
         if not self._mover:
             return None
-        handle = self._mover.fetch(FetchRequest(prefix.hashes, start, limit, prefix.index, may_write, request))
+        handle = self._mover.fetch(
+            FetchRequest(prefix.hashes, start, limit, prefix.index, may_write, request, prefix.tenant)
+        )
         return None if handle is None else Prefetch(self._mover, handle)
 
     def offer(self, namespace: bytes, hashes: Sequence[bytes]) -> None:

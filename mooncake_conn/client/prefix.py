@@ -17,7 +17,7 @@ RECORDED_BLOCKS = 16  # Generated blocks enter the history so many at a time, so
 class Prefix:
     """Comes from `ModelCache.new_prefix`. A plugin only extends it, and hands it back. Lengths count hashes."""
 
-    def __init__(self, model_namespace: bytes, namespace: bytes, layout: ModelLayout) -> None:
+    def __init__(self, chain: Chain, namespace: bytes, layout: ModelLayout) -> None:
         self.namespace = namespace  # The model's, or that of one of its variants, such as a LoRA adapter.
         self.index = layout.index(namespace)
         self.hashes: list[bytes] = []
@@ -26,7 +26,7 @@ class Prefix:
         self._layout = layout
         self.is_reserved = False  # It stays pinned until a decoder has loaded it.
         self.is_prefilled = True  # Nothing of its prompt is yet to be loaded or computed.
-        self._chain = Chain(model_namespace)
+        self._chain = chain
         self._touched_end = 0  # A hit of this length has the chain's tick.
         self._passed_end = 0  # Windows have let go of all that a hit of this length does not need.
 
@@ -36,6 +36,14 @@ class Prefix:
     @property
     def keys(self) -> Keys:
         return self._chain.keys
+
+    @property
+    def tenant(self) -> bytes:
+        return self._chain.tenant
+
+    @property
+    def asks_for_retention(self) -> bool:
+        return self._chain.retain_seconds is not None
 
     @property
     def is_pinned(self) -> bool:
@@ -52,6 +60,7 @@ class Prefix:
             self.is_prefilled = False
             self._chain.use(slots.table)
             self._record(slots.policy, demand)
+            self._chain.count_hit(slots.policy, end if demand else 0, is_handoff=bool(demand and demand.is_handoff))
             self._chain.pin(slots.policy)
             slots.policy.density.update_if_due()
             self._touched_end = 0
@@ -84,7 +93,7 @@ class Prefix:
             self._refresh(table, layouts, slice(end - 1, end))
 
     def touch_again(self, table: Table) -> None:
-        """Take over the blocks that another request has saved since."""
+        """Take over the blocks that another request has saved since, and count the retention from now."""
         end = self._touched_end
         self._touched_end = 0
         self._touch(table, end, end)

@@ -44,6 +44,7 @@ _ENGINE_COUNTERS = {
     "handoffs": "Requests that came from a prefill engine.",
     "handoff_recomputed_tokens": "Tokens of those requests' full blocks that the pool could not supply.",
     "pool_evictions": "Blocks that any process has evicted from the pool. All of a pool's engines count the same.",
+    "pool_expirations": "Blocks that have left the pool because of its ttl, likewise.",
 }
 COUNTERS = _ENGINE_COUNTERS | mover.COUNTERS
 GAUGES = {
@@ -52,7 +53,7 @@ GAUGES = {
     "mismatched_engines": "Live engines in the pool that have this one's weights or name, and cannot share with it.",
     "pool_used_bytes": "Memory that the pool owns on this host.",
     "pool_capacity_bytes": "Memory that the pool may own on this host.",
-    "pool_evicted_age_seconds": "How long ago the blocks that the pool has lately evicted were stored.",
+    "pool_evicted_age_seconds": "How long ago the blocks that the pool has lately evicted were last used.",
     "pool_hit_rate": "The pool's recent hit rate, at capacity_ratio 1, and what it would be at the other ratios.",
 }
 
@@ -99,22 +100,22 @@ class Stats:
         self._faults = FaultLog()
         self._gauges: dict[str, float] = {}
         self._pool_gauges: dict[str, float] = {}
-        self._num_evictions: int | None = None
+        self._pool_totals: dict[str, int] = {}
         self._gauges_due = 0.0
         self._was_sharing = False
 
-    def count_asked(self, num_tokens: int) -> None:
+    def count_asked(self, num_tokens: int, tenant: bytes) -> None:
         """Count one request, with the tokens that the engine's own cache lacks."""
         self.counters.add("asked_tokens", num_tokens)
-        self._store.count(Counts(num_requests=1, asked_tokens=num_tokens))
+        self._store.count(Counts(num_requests=1, asked_tokens=num_tokens), tenant)
 
-    def count_load(self, outcome: Outcome, num_hit_tokens: int) -> None:
+    def count_load(self, outcome: Outcome, num_hit_tokens: int, tenant: bytes) -> None:
         """Count a load, with its outcome over all ranks."""
         self._count_copy("load", outcome)
         if outcome.reason:
             self.counters.add("failed_loads", 1, outcome.reason.value)
         self.counters.add("hit_tokens", num_hit_tokens)
-        self._store.count(Counts(hit_tokens=num_hit_tokens))
+        self._store.count(Counts(hit_tokens=num_hit_tokens), tenant)
 
     def count_save(self, outcome: Outcome, num_planned_blocks: int) -> None:
         """Count a save, with its outcome over all ranks."""
@@ -174,7 +175,8 @@ class Stats:
                 gauges["pool_used_bytes"] = slots.table.used_bytes
                 gauges["pool_capacity_bytes"] = slots.table.capacity
                 gauges["mismatched_engines"] = drift.count(slots) if drift else 0
-                self._count_evictions(slots.table.header[Field.EVICTIONS])
+                self._follow_total("pool_evictions", slots.table.header[Field.EVICTIONS])
+                self._follow_total("pool_expirations", slots.table.header[Field.EXPIRATIONS])
                 if is_due:
                     self._pool_gauges = _eviction_gauges(slots.policy.density)
                 gauges |= self._pool_gauges
@@ -185,10 +187,9 @@ class Stats:
         counters = {" ".join(filter(None, key)): amount for key, amount in increases.items()}
         return {"counters": counters, "gauges": dict(gauges)}
 
-    def _count_evictions(self, total: int) -> None:
-        if self._num_evictions is not None:
-            self.counters.add("pool_evictions", max(total - self._num_evictions, 0))
-        self._num_evictions = total
+    def _follow_total(self, name: str, total: int) -> None:
+        self.counters.add(name, max(total - self._pool_totals.get(name, total), 0))
+        self._pool_totals[name] = total
 
     def _count_copy(self, direction: str, outcome: Outcome) -> None:
         self.counters.add(f"{direction}_bytes", outcome.num_bytes)

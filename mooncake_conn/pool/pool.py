@@ -5,6 +5,7 @@ import itertools
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import timedelta
 from typing import Self
 
 import cbor2
@@ -19,7 +20,7 @@ from .admin.records import Record, has_record, write_record
 from .eviction.chain import Chain, Demand
 from .eviction.policy import MAX_CHAIN_BLOCKS
 from .index.prefix_index import Group, PrefixIndex
-from .index.table import hash_keys
+from .index.table import Field, hash_keys
 from .segments import segment
 from .segments.buffers import measure
 from .segments.directory import block_name
@@ -47,6 +48,7 @@ class Pool:
         directory: str | os.PathLike[str] | None = None,
         group: int | str | None = None,
         verify: bool | str = True,
+        ttl: float | str | timedelta | None = None,
     ) -> None:
         given = {
             "pool": pool,
@@ -54,6 +56,7 @@ class Pool:
             "directory": directory,
             "group": group,
             "verify": verify,
+            "ttl": ttl,
         }
         self._store = Store(Settings.parse(given))
         self._is_closed = False
@@ -94,10 +97,12 @@ class Pool:
     def clear(self) -> int:
         """Drop every block, and return the bytes that the host got back."""
         with self._raising_pool_errors() as store:
-            num_bytes, num_held = maintenance.clear(store.attach())
-        if num_held:
-            logger.warning("%d cleared blocks of pool %r stay in memory until their readers end.", num_held, self.name)
-        return num_bytes
+            freed = maintenance.clear(store.attach())
+        if freed.num_held:
+            logger.warning(
+                "%d cleared blocks of pool %r stay in memory until their readers end.", freed.num_held, self.name
+            )
+        return freed.num_bytes
 
     def destroy(self) -> None:
         """Close the pool and delete all of its files."""
@@ -183,7 +188,8 @@ class Namespace:
         Ignore the content of the other destinations.
         """
         batch, pieces = self._batch(hashes, out, writable=True)
-        count = transfer.read(self._pool._open_store(), batch, pieces).num_blocks
+        num_fresh = self._count_fresh(batch.hashes)
+        count = transfer.read(self._pool._open_store(), batch[:num_fresh], pieces[:num_fresh]).num_blocks
         self._note_read(batch)
         return count
 
@@ -199,7 +205,7 @@ class Namespace:
             payload = None
             try:
                 with deferred_signals(), store.attempt() as slots:
-                    if slots:
+                    if slots and self._count_fresh([block_hash]):
                         held.callback(self._finish_clearing)
                         file = held.enter_context(hold(slots, self._digest, block_hash))
                         key = segment.key_of(self._digest, block_hash)
@@ -214,25 +220,35 @@ class Namespace:
             self._note_read(BlockBatch(self._digest, [block_hash], [len(payload)]))
             yield payload
 
+    def _count_fresh(self, hashes: Sequence[bytes]) -> int:
+        """Return how many leading blocks may be read. A read goes by name, and cannot see what has expired."""
+        store = self._pool._open_store()
+        with store.attempt() as slots:
+            if slots and not slots.table.ttl:
+                return len(hashes)
+        return store.longest_hit(self._index, hash_keys(hashes), 0, len(hashes))
+
     def _finish_clearing(self) -> None:
         """A `clear` may have come while a view was open."""
         if not self._pool._is_closed:
             with deferred_signals(), self._pool._store.attempt() as slots:
                 if slots:
-                    maintenance.finish_clearing(slots, timeout=0)
+                    maintenance.finish_clearing(slots)
 
     def _request(self, slots: Slots, batch: BlockBatch, chain: Chain | None) -> Chain:
         """Tell eviction of a request, or of the rest of one. A block counts as one token."""
         is_new = chain is None
         chain = chain or Chain(self._digest)
         chain.follow(batch.hashes)
-        if is_new or not chain.has_begun(slots.table):
+        # A write evicts nothing with its own tick, so it must not share one with a request that came in between.
+        if not chain.has_begun(slots.table) or chain.request != slots.table.header[Field.CLOCK]:
             chain.use(slots.table)
-        chain.renew(slots.table)
         num_asked = chain.num_unrecorded
         chain.record(slots.policy, segment.slot_bytes(sum(batch.sizes) // len(batch)), Demand(0, 1))
         found = chain.refresh(slots.table, [self._digest]).tolist()
         num_present = [*found, -1].index(-1)
+        if is_new and chain.count_hit(slots.policy, num_present):
+            chain.refresh(slots.table, [self._digest])
         slots.policy.density.note_hits(num_asked, max(num_present - (len(found) - num_asked), 0))
         return chain
 

@@ -15,9 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import FaultLog, MissReason, PoolError
-from ..settings import Settings, format_size
+from ..settings import Settings, format_duration, format_size
 from .admin.hit_counters import Counts, HitCounters
-from .admin.maintenance import finish_clearing
+from .admin.maintenance import expire_if_due, finish_clearing
 from .admin.migration import migrate
 from .admin.records import Record, write_record
 from .index.prefix_index import PrefixIndex, are_listed
@@ -67,6 +67,7 @@ class Store:
         self._is_worker = is_worker
         self._slots: Slots | None = None
         self._capacity: int | None = None  # The last one seen, for rebuilding a deleted pool.
+        self._ttl: int | None = None  # Likewise.
         self._generation: int | None = None
         self._retry_after = 0.0
         self._counts_hits = False
@@ -125,7 +126,7 @@ class Store:
             with self.attempt():
                 pass
 
-    def count(self, counts: Counts) -> None:
+    def count(self, counts: Counts, tenant: bytes) -> None:
         """Add to the statistics of the pool, and of the model that this process has joined with."""
         with self.attempt() as slots, self._lock:
             if slots:
@@ -133,7 +134,7 @@ class Store:
                 slots.table.header[Field.HIT_TOKENS] += counts.hit_tokens
                 slots.policy.density.note_hits(counts.asked_tokens, counts.hit_tokens)
             if slots and self._hit_counters:
-                self._hit_counters.add(counts)
+                self._hit_counters.add(counts, slots.table.owner_of(tenant))
 
     def present(self, namespaces: Sequence[bytes], keys: Keys) -> NDArray[np.bool_]:
         """Return which blocks the table lists in all of the namespaces. Changes nothing."""
@@ -172,6 +173,7 @@ class Store:
             self._membership = None
             self._detach()
             self._capacity = None  # The next pool may be another host's.
+            self._ttl = None
             self._generation = None
             if self._watch_ends:
                 self._watch_ends.set()
@@ -202,7 +204,23 @@ class Store:
         if self._capacity is None and asked:
             self._warn_of_surprises(table, asked)
         self._capacity = table.capacity
+        if self._create:
+            self._impose_ttl(table)
         return slots
+
+    def _impose_ttl(self, table: Table) -> None:
+        """The shortest ttl that any process asks for holds, so that none has its blocks kept longer than it wants."""
+        asked = self.settings.ttl if self._ttl is None else self._ttl
+        if asked and not 0 < table.ttl <= asked:
+            table.header[Field.TTL] = asked
+        if self._ttl is None and not self._is_worker and table.ttl != (asked or 0):
+            wanted = format_duration(asked) if asked else "never"
+            self.faults.warn(
+                "ttl",
+                f"Pool {self.settings.pool!r} has a ttl of {format_duration(table.ttl)}, which holds for all of its "
+                f"users. To change it, run {self.settings.command(f'ttl {wanted}')}.",
+            )
+        self._ttl = table.ttl
 
     def _rejoin(self, slots: Slots, record: Record) -> None:
         try:
@@ -219,6 +237,7 @@ class Store:
         if not self._slots.table.is_current():
             return True
         self._capacity = self._slots.table.capacity
+        self._ttl = self._slots.table.ttl
         return False
 
     def _detach(self) -> None:
@@ -237,7 +256,7 @@ class Store:
                 each.close()
 
     def _tidy_up(self) -> None:
-        """Free what an idle process would otherwise keep in memory: a deleted pool's files, and cleared blocks."""
+        """Free what an idle process would keep in memory: a deleted pool's files, cleared and expired blocks."""
         with contextlib.suppress(OSError):
             with self._lock:
                 if self._is_stale():
@@ -246,7 +265,8 @@ class Store:
                     return
                 slots = self._slots
             if slots and not self._is_read_only:
-                finish_clearing(slots, timeout=0)
+                finish_clearing(slots)
+                expire_if_due(slots)
             if slots and self._tidies_since_upgrade is not None:
                 # A write of an older release may end at any time. We look ever more rarely, since it lists the pool.
                 self._tidies_since_upgrade += 1

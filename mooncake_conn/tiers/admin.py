@@ -12,6 +12,7 @@ from ..identity import Fixes
 from ..settings import Settings, TierUrl
 from .base import Context, describe, find_kind, make_tier
 from .mover.ipc import join_parent, start_child
+from .sweep import sweep
 
 
 class Result(NamedTuple):
@@ -19,6 +20,7 @@ class Result(NamedTuple):
     message: str = ""  # Why it failed, in one line with no secrets.
     num_blocks: int = 0  # Deleted by `clear`.
     is_url_wrong: bool = False  # Nothing was contacted.
+    num_unowned: int = 0  # Left by `clear` for one tenant.
 
 
 class _Request(NamedTuple):
@@ -26,6 +28,7 @@ class _Request(NamedTuple):
     facts: Mapping[str, object] | None = None
     fixes: Fixes | None = None
     prefix: str = ""  # Of the keys to delete.
+    tenant: bytes | None = None
 
 
 def probe(
@@ -39,9 +42,11 @@ def probe(
     return _run(url, settings, _Request("probe", facts, fixes), timeout)
 
 
-def clear(url: TierUrl, settings: Settings, model: bytes = b"", timeout: float = 3600.0) -> Result:
-    """Delete a tier's blocks, or those of one model."""
-    return _run(url, settings, _Request("clear", prefix=model.hex()), timeout)
+def clear(
+    url: TierUrl, settings: Settings, model: bytes = b"", tenant: bytes | None = None, timeout: float = 3600.0
+) -> Result:
+    """Delete a tier's blocks, or those of one model or one tenant."""
+    return _run(url, settings, _Request("clear", prefix=model.hex(), tenant=tenant), timeout)
 
 
 def is_read_only(url: TierUrl) -> bool:
@@ -76,7 +81,10 @@ def _perform(settings: Settings, request: _Request) -> Result:
     if not tier.is_writable:
         return Result(False, "it is read-only, so clear it on its own host")
     tier.connect()
-    return Result(True, num_blocks=tier.clear(request.prefix))
+    if request.tenant is None:
+        return Result(True, num_blocks=tier.clear(request.prefix))
+    swept = sweep(tier, lambda stamp: stamp.tenant == request.tenant)
+    return Result(True, num_blocks=swept.num_removed, num_unowned=swept.num_unowned)
 
 
 def main() -> None:

@@ -2,7 +2,7 @@
 
 import importlib.util
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from typing import ClassVar
@@ -58,6 +58,9 @@ class Tier(ABC):
     is_writable: ClassVar[bool] = True
     """If not, `save`, `remove` and `clear` are never called."""
 
+    is_swept: ClassVar[bool] = False
+    """Whether `list_headers` is cheap enough for movers to delete the expired blocks now and then."""
+
     batching: Batching = Batching()
     """A tier may set its own, in its class or in `__init__`."""
 
@@ -91,8 +94,12 @@ class Tier(ABC):
         raise TierError("this tier cannot be written")
 
     def remove(self, keys: Sequence[str]) -> None:
-        """Delete blocks that turned out damaged, so that they get written again. Some may be gone already."""
+        """Delete blocks that are damaged, expired or erased. Some may be gone already."""
         raise TierError("this tier cannot delete blocks")
+
+    def list_headers(self, num_bytes: int) -> Iterator[tuple[str, Buffer]]:
+        """Yield each block's key and its first bytes, while blocks are being removed. Erasing a tenant needs this."""
+        raise TierError("this tier cannot list its blocks, so one tenant's cannot be found. Clear it whole")
 
     def clear(self, prefix: str) -> int:
         """Delete the blocks whose keys start with `prefix`, and nothing else. Return how many."""

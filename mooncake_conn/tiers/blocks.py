@@ -8,9 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..pool.index.table import hash_keys, namespace_key
 from ..pool.segments import kernel
 from ..pool.segments.mapping import Bytes
 from ..pool.segments.segment import MAX_BLOCK_BYTES
+from ..pool.segments.stamp import Stamp, read_stamp
+from ..pool.slots.allocator import Slots
 from ..pool.slots.lease import MissError, SegmentLease
 from ..pool.store import Store
 from .base import Buffer, Tier
@@ -24,6 +27,7 @@ _HEADER = struct.Struct(f"<{_KEY.size}sQQ48x")  # key, length of the payload, no
 _TRAILER = struct.Struct("<QQ")  # checksum, nonce
 
 MAX_BATCH_BLOCKS = 64
+RESTAMP_SECONDS = 60  # A new stamp costs a copy of the block, so one that is about right stays.
 
 
 class Name(NamedTuple):
@@ -40,6 +44,7 @@ class Payload(NamedTuple):
 
     name: Name
     num_bytes: int
+    stamp: Stamp
     data: Bytes | None = None  # Already verified. None if it is still in the tier, for `load_payload_into` to read.
 
 
@@ -57,7 +62,7 @@ def unpack(name: Name, stored: Buffer) -> Payload | None:
     checksum, _ = _TRAILER.unpack_from(whole.data, len(whole) - _TRAILER.size)
     if key != _key_of(name) or num_bytes != len(data) or checksum != _checksum(name, data):
         return None
-    return Payload(name, num_bytes, data)
+    return Payload(name, num_bytes, read_stamp(whole.data), data)
 
 
 def load_header(tier: Tier, name: Name) -> Payload:
@@ -67,7 +72,7 @@ def load_header(tier: Tier, name: Name) -> Payload:
     key, num_bytes, _ = _HEADER.unpack(header)
     if key != _key_of(name) or num_bytes > MAX_BLOCK_BYTES:
         raise UnreadableError
-    return Payload(name, num_bytes)
+    return Payload(name, num_bytes, read_stamp(header))
 
 
 def load_payload_into(tier: Tier, name: Name, slot: Bytes) -> int:
@@ -83,7 +88,7 @@ def load_payload_into(tier: Tier, name: Name, slot: Bytes) -> int:
 
 @contextlib.contextmanager
 def lend(store: Store, name: Name, *, verify: bool = True) -> Iterator[memoryview | None]:
-    """Yield a block of the pool in its stored form, or None if it is missing or damaged."""
+    """Yield a block of the pool in its stored form, or None if it is missing, damaged or expired."""
     with contextlib.ExitStack() as held:
         stored = None
         with store.attempt() as slots, contextlib.suppress(MissError):
@@ -91,7 +96,30 @@ def lend(store: Store, name: Name, *, verify: bool = True) -> Iterator[memoryvie
                 lease = held.enter_context(SegmentLease(slots, name.namespace, name.block_hash))
                 stored = lease.content(verify=verify)
                 store.report(lease.reason)
+                stored = stored and _with_last_use(slots, name, stored)
         yield stored
+
+
+def _with_last_use(slots: Slots, name: Name, stored: memoryview) -> memoryview | None:
+    """Date a block from its last use. Otherwise one that has long been in the pool would reach a tier expired."""
+    table = slots.table
+    slot = table.find_fresh(hash_keys([name.block_hash]) ^ namespace_key(name.namespace)).item()
+    if slot < 0:
+        return None if table.ttl else stored
+    stamp = read_stamp(stored)
+    used = table.rows.used.item(slot)
+    if used - stamp.written <= min(table.ttl / 8 or RESTAMP_SECONDS, RESTAMP_SECONDS):
+        return stored
+    copy = bytearray(stored)
+    stamp._replace(written=used).put_into(copy)
+    return memoryview(copy)
+
+
+def ttl_of(store: Store) -> int:
+    with store.attempt() as slots:
+        if slots:
+            return slots.table.ttl
+    return 0
 
 
 def max_locked_bytes(store: Store) -> int:

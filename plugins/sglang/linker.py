@@ -71,14 +71,19 @@ class Linker(UnifiedCacheLinker):
             return 0, None
         return load.end - load.start, functools.partial(self._start_load, load)
 
-    def end_load(self, copy: Copy | None, num_tokens: int, *, is_used: bool) -> None:
+    def touch_unless_looked_up(self) -> None:
+        state = self.states[self.request]
+        if state.prefix is None:
+            self._as_leader(lambda: self._planner.touch(state, self._keys_through(self.request.last_node)))
+
+    def end_load(self, copy: Copy | None, num_tokens: int, tenant: bytes, *, is_used: bool) -> None:
         """Count a planned load that has ended on every rank. It has no copy if SGLang found no slots for it."""
         if self._is_closed:
             return
         outcome = combine_ranks(self._ranks.gather(copy.outcome if copy else Outcome()))
         if not is_used:
             outcome.reason = outcome.reason or MissReason.CANCELLED
-        self._as_leader(self._membership.client.stats.count_load, outcome, num_tokens if is_used else 0)
+        self._as_leader(self._membership.client.stats.count_load, outcome, num_tokens if is_used else 0, tenant)
 
     # Saves.
 

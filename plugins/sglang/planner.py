@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from mooncake_conn.client import CacheClient, Demand, ModelCache, Outcome, Prefetch, Prefix, SavePlan
+from mooncake_conn.client import CacheClient, Demand, ModelCache, Outcome, Prefetch, Prefix, SavePlan, Tenancy
 from mooncake_conn.errors import MissReason
 
 from ..common.jobs import Job
@@ -18,6 +18,7 @@ from ..common.jobs import Job
 class RequestState:
     id: str
     prompt_end: int
+    tenancy: Tenancy
     cache: ModelCache | None = None  # The identity that the prefix belongs to.
     prefix: Prefix | None = None
 
@@ -62,7 +63,7 @@ class Planner:
         if cache.is_closed:
             return None
         start = lookup.start
-        self._client.stats.count_asked((lookup.limit - start) * self._page_size)
+        self._client.stats.count_asked((lookup.limit - start) * self._page_size, lookup.prefix.tenant)
         end = cache.match(lookup.prefix, start, lookup.limit)
         cache.touch(lookup.prefix, max(start, end), lookup.limit, Demand(start, self._page_size))
         cache.unpin(lookup.prefix)  # Its load starts at once, and SGLang does not say when a request is dropped.
@@ -71,9 +72,17 @@ class Planner:
         needed = {each.id: range(max(start, each.group.needed(end).start), end) for each in cache.groups}
         transfers = cache.plan_load(lookup.prefix, _by_place(needed))
         if not transfers:
-            self._client.stats.count_load(Outcome(reason=MissReason.UNPLANNED), 0)
+            self._client.stats.count_load(Outcome(reason=MissReason.UNPLANNED), 0, lookup.prefix.tenant)
             return None
         return Load(Job(next(self._job_ids), lookup.request_id, lookup.prefix.namespace, transfers), start, end)
+
+    def touch(self, request: RequestState, keys: Sequence[str]) -> None:
+        """Count as a use a request whose pages SGLang has itself, and does not look up."""
+        cache = self._client.model_cache
+        if cache and keys:
+            prefix = _follow(request, cache, keys)
+            cache.touch(prefix, len(keys), len(keys), Demand(len(keys), self._page_size))
+            cache.unpin(prefix)
 
     def plan_save(
         self, request: RequestState, keys: Sequence[str], start: int, held: Mapping[int, range]
@@ -86,6 +95,7 @@ class Planner:
         end = min(len(keys), len(prefix))
         held = {group_id: range(pages.start, min(pages.stop, end)) for group_id, pages in held.items()}
         plan = cache.plan_save(prefix, _by_place(held), min(start, end), end, request.prompt_end)
+        cache.retain(prefix)  # SGLang does not say when a request ends, but that is when it saves last.
         if not plan:
             return None
         job = Job(next(self._job_ids), request.id, prefix.namespace, plan.transfers)
@@ -119,7 +129,7 @@ def _follow(request: RequestState, cache: ModelCache, keys: Sequence[str]) -> Pr
         if prefix.hashes[last] != bytes.fromhex(keys[last]):  # Each key covers all before it.
             prefix = None
     if prefix is None:
-        prefix = cache.new_prefix()
+        prefix = cache.new_prefix(tenancy=request.tenancy)
     prefix.extend([bytes.fromhex(key) for key in keys[len(prefix) :]])
     request.cache = cache
     request.prefix = prefix

@@ -8,6 +8,9 @@ from typing import Any
 from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCacheLinkerWrapper
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
+from mooncake_conn.client import RETAIN_PARAMETER, read_tenancy, tenant_of
+from mooncake_conn.errors import FaultLog
+
 from ..common.errors import UnsupportedError
 from .linker import Linker
 from .membership import Membership
@@ -33,6 +36,7 @@ class TreeLink(UnifiedCacheLinkerWrapper):
         self._membership = membership
         self._gate = gate
         self._has_adapters = has_adapters
+        self._faults = FaultLog()
 
     @staticmethod
     def check_hooks() -> None:
@@ -76,6 +80,7 @@ class TreeLink(UnifiedCacheLinkerWrapper):
         if self._membership.is_sharing and self._may_share(req):
             with self._acting_for(req):
                 super().prefetch(req)
+                self.cache_linker.touch_unless_looked_up()
 
     def check_prefetch_events(self) -> None:
         self.cache_linker.poll()
@@ -89,7 +94,9 @@ class TreeLink(UnifiedCacheLinkerWrapper):
     def _finish_prefetch(self, request: Any, *, publish: bool) -> None:
         state = self.prefetches.get(request)
         if state and state.lookup_future is None:  # It has got past its lookup.
-            self.cache_linker.end_load(state.load_future, len(state.key) - state.device_hit_len, is_used=publish)
+            num_tokens = len(state.key) - state.device_hit_len
+            tenant = tenant_of(state.key.request_cache_salt)
+            self.cache_linker.end_load(state.load_future, num_tokens, tenant, is_used=publish)
         super()._finish_prefetch(request, publish=publish)
 
     def _insert_request(self, insert: Callable[..., None], req: Any, **options: Any) -> None:
@@ -109,7 +116,9 @@ class TreeLink(UnifiedCacheLinkerWrapper):
         reason = reason_not_to_share(req, has_adapters=self._has_adapters)
         if not reason:
             prompt_end = (len(req.origin_input_ids) - 1) // self.cache.page_size
-            self.cache_linker.states.setdefault(req, RequestState(req.rid, prompt_end))
+            retain_seconds = (req.sampling_params.custom_params or {}).get(RETAIN_PARAMETER)
+            tenancy = read_tenancy(req._user_cache_salt, retain_seconds, self._faults)
+            self.cache_linker.states.setdefault(req, RequestState(req.rid, prompt_end, tenancy))
         elif self._membership.ranks.is_leader and not req.is_retracted:
             self._membership.client.stats.count_unshared(*reason)
         return not reason

@@ -3,13 +3,15 @@
 import hashlib
 import heapq
 import os
+import tempfile
 from pathlib import Path
 
 import numpy as np
 
 from mooncake_conn import Pool
-from mooncake_conn.cli.simulation import lru_hits, pool_hits
+from mooncake_conn.cli.simulation import SimulatedPool, lru_hits, pool_hits
 from mooncake_conn.cli.traces import read_trace
+from mooncake_conn.pool.segments.stamp import tenant_of
 from tests.benchmarks.figures import Report, scratch_pool
 from tests.pool.support import room_for
 
@@ -21,10 +23,10 @@ def span(owner, count):
     return [owner * 1000 + index for index in range(count)]
 
 
-def chats(rng):
+def chats(rng, num_requests=NUM_REQUESTS):
     """Half of the chats end after each turn, and people take a while to answer."""
     turns = []
-    for chat in range(NUM_REQUESTS // 2):
+    for chat in range(num_requests // 2):
         time, length = chat + rng.random(), 0
         for _ in range(rng.geometric(0.5)):
             length += rng.integers(2, 12)
@@ -89,6 +91,38 @@ def compare(report, name, chains, size, *, earlier=(), target=">= 0.98"):
     report.add(f"hits, to LRU's: {name}, {size:,} blocks", [ours / lru], target, detail=detail)
 
 
+def hits_by_request(requests, size):
+    """`requests` pairs each chain with its salt."""
+    with tempfile.TemporaryDirectory() as folder:
+        pool = SimulatedPool(folder, size)
+        return [pool.serve(keys, tenant_of(salt)) for keys, salt in requests]
+
+
+def compare_salts(report, name, chains, size):
+    """A session is known by its first block, so a salt for each changes no hash."""
+    salts = [str(keys[0]) for keys in chains]
+    ours = sum(hits_by_request(zip(chains, salts, strict=True), size))
+    name = f"hits with {len(set(salts)):,} salts, to none: {name}, {size:,} blocks"
+    report.add(name, [ours / pool_hits(chains, size)], ">= 0.98")
+
+
+def compare_floods(report, rng):
+    """Half as much as the pool holds comes between any two of a quiet tenant's requests."""
+    quiet = keys_of(short_agents(rng)[:200])
+    size = 4 * len(set(np.concatenate(quiet).tolist()))
+    alone = sum(hits_by_request([(keys, "quiet") for keys in quiet], size))
+    for name, salt_of in {"one salt": lambda _: "loud", "a new salt each": str}.items():
+        requests = []
+        for number, keys in enumerate(quiet):
+            one_offs = range(10**6 + 10 * number, 10**6 + 10 * number + 10 * (number >= 50))
+            requests += [(keys, "quiet"), *((*keys_of([span(n, size // 20)]), salt_of(n)) for n in one_offs)]
+        report.add(
+            f"a quiet tenant's hits in a flood, to alone: {name}",
+            [sum(hits_by_request(requests, size)) / alone],
+            ">= 0.95",
+        )
+
+
 def main():
     report, rng = Report("eviction"), np.random.default_rng(0)
     workloads = {
@@ -114,6 +148,9 @@ def main():
     hit_rate = 100 * num_hits / sum(map(len, in_turn))
     detail = f"{num_blocks} blocks, with which LRU has {lru_hits(in_turn, num_blocks)} hits"
     report.add("hit rate of a real pool: sessions in turn", [hit_rate], ">= 35", "%", detail)
+    compare_floods(report, rng)
+    compare_salts(report, "chats", keys_of(each[1:] for each in chats(rng, 200_000)), 1500)
+    compare_salts(report, "short-lived agents", workloads["short-lived agents"], 500)
 
     trace = os.environ.get("TRACE")
     if not trace:
@@ -123,6 +160,7 @@ def main():
     for size in (1000, 2000, 3000, 10_000, 30_000):
         is_headline = size == 3000 and Path(trace).name.startswith("conversation")
         compare(report, "trace", chains, size, target=">= 1.8" if is_headline else ">= 0.98")
+    compare_salts(report, "trace", chains, 1000)
 
 
 if __name__ == "__main__":

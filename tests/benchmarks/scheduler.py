@@ -10,7 +10,7 @@ from unittest import mock
 
 import numpy as np
 
-from mooncake_conn.pool.eviction.policy import REQUEST_SHIFT, Policy
+from mooncake_conn.pool.eviction.policy import POSITION_BITS, REQUEST_SHIFT, RETURNED, Policy
 from mooncake_conn.pool.eviction.victims import Victims
 from mooncake_conn.pool.index.table import MAX_TICK, Table
 from mooncake_conn.pool.segments.directory import Directory
@@ -127,7 +127,7 @@ def in_ms(ours, theirs):
     return f"{statistics.median(ours) * 1000:.2f} ms against {statistics.median(theirs) * 1000:.2f}"
 
 
-def slowest_victim(num_rows):
+def slowest_victim(num_rows, num_tenants=0):
     """The longest wait for a victim, among the first 4,096 of a full table."""
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         directory = Directory(Settings(directory=folder))
@@ -140,7 +140,15 @@ def slowest_victim(num_rows):
         rows.tick[:] = np.random.default_rng(0).permutation(num_rows)
         rows.priority[:] = rows.tick << REQUEST_SHIFT
         table.recount()
-        candidates = Victims(Policy(table)).candidates(MAX_TICK)
+        policy = Policy(table)
+        if num_tenants:
+            rows.key[:] = 1
+            rows.used[:] = time.time()
+            rows.priority[:] += RETURNED << POSITION_BITS
+            rows.owner[:] = 1 + rows.tick % num_tenants
+            for owner in np.random.default_rng(0).zipf(1.5, 2000) % num_tenants:
+                policy.tenants.note_hit(1 + int(owner))
+        candidates = Victims(policy).candidates(MAX_TICK)
         return max(seconds(lambda: table.uncharge(next(candidates)[0])) for _ in range(4096))
 
 
@@ -149,6 +157,11 @@ def victims(report):
     report.add(
         "the slowest choice of a victim, 2M rows to 64k", ratios(large, small), "<= 3", detail=in_ms(large, small)
     )
+    for num_tenants in (8, 100_000):
+        shared = [slowest_victim(1 << 21, num_tenants) for _ in range(REPEATS)]
+        report.add(
+            f"the same at 2M rows, {num_tenants:,} tenants to one", ratios(shared, large), detail=in_ms(shared, large)
+        )
 
 
 def skip(*_):

@@ -80,7 +80,7 @@ def test_overload_has_one_hit_rate_and_a_finding_with_the_size_that_ends_it(pool
 def test_overload_ends_with_the_traffic_that_caused_it(pool, cli):
     ask(pool, 100, num_requests=1000)
     assert "is overloaded" in cli("doctor", status=1)
-    slots_of(pool).table.rows.written[:] = 1
+    slots_of(pool).table.rows.used[:] = 1
     assert "is overloaded" in cli("doctor")
     ask(pool, 5)
     assert "verloaded" not in cli("doctor") + cli("status")

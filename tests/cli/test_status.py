@@ -14,7 +14,7 @@ def test_the_figures_are_the_pools_own(cli, pool, pool_dir, join):
     fill(pool, "large", 10)
     table = join().attach().table
     table.header[Field.ASKED_TOKENS], table.header[Field.HIT_TOKENS] = 4000, 1000
-    table.rows.written[table.rows.blocks().argmax()] -= 3 * 3600
+    table.rows.used[table.rows.blocks().argmax()] -= 3 * 3600
     join(pid=8).close()
 
     (report,) = cli.json("status")["pools"]
@@ -26,7 +26,7 @@ def test_the_figures_are_the_pools_own(cli, pool, pool_dir, join):
     text = cli("status")
     assert (
         "0.0% over about the last 2 requests" in text
-        and "13, the oldest from 3 h ago" in text
+        and "13, the oldest last used 3 h ago" in text
         and "pid 7 on box" in text
     )
 

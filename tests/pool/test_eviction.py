@@ -287,3 +287,10 @@ def test_a_large_table_is_searched_in_windows_and_still_gives_up_its_oldest(open
     assert [get(pool, hashes, 1) for hashes in chains[:40]] == [0] * 40
     assert [get(pool, hashes, 1) for hashes in chains[60:]] == [4] * 40
     support.assert_no_capacity_is_lost(pool, 1)
+
+
+def test_a_put_gets_in_though_another_chain_was_read_since_its_get(open_pool):
+    pool = open_pool(room_for(8))
+    put(pool, chain("old", 8))
+    assert [get(pool, chain("new", 4)), get(pool, chain("old", 8))] == [0, 8]
+    assert put(pool, chain("new", 4)) == get(pool, chain("new", 4)) == 4

@@ -1,7 +1,11 @@
 """The plugin on SGLang's own cache classes. test_servers.py runs these tests in SGLang's environment."""
 
 import functools
+import itertools
+import json
 import logging
+import subprocess
+import sys
 import time
 from contextlib import ExitStack, closing
 from types import SimpleNamespace
@@ -26,6 +30,7 @@ from tests.sglang.rig import PAGE, Engine, Options, Rank
 
 PROMPT = random_prompt(100)
 HIT = 96
+SEEDS = itertools.count(100)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -155,6 +160,54 @@ def test_salts_and_extra_keys_never_cross(make_engine):
     variants = [{}, {"cache_salt": "a"}, {"cache_salt": "b"}, {"extra_key": "a"}]
     assert [engine.hit(PROMPT, **fields) for fields in variants] == [0] * 4
     assert [engine.hit(PROMPT, **fields) for fields in variants] == [HIT] * 4
+
+
+def flood(engine, **fields):
+    for _ in range(30):
+        assert engine.hit(random_prompt(100, next(SEEDS)), **fields) == 0
+
+
+def retain(seconds):
+    return lambda request: setattr(request.sampling_params, "custom_params", {"retain_seconds": seconds})
+
+
+@pytest.mark.parametrize("salt", ["quiet", "sglang-mm-v1:which SGLang rewrites"])
+def test_a_tenant_keeps_its_share_and_can_be_erased(make_engine, pool_dir, salt):
+    engine = make_engine(settings={"capacity": "1MiB"})
+    assert [engine.hit(PROMPT, cache_salt=salt) for _ in range(2)] == [0, HIT]
+    flood(engine, cache_salt="loud")
+    assert engine.hit(PROMPT, cache_salt=salt) == HIT
+
+    def report(*words):
+        line = [sys.executable, "-m", "mooncake_conn", *words, "--directory", pool_dir, "--salt", salt, "--json"]
+        return json.loads(subprocess.check_output(line))
+
+    assert report("status")["pools"][0]["tenants"][0]["hit_tokens"] == 2 * HIT
+    assert report("clear", "--yes")["blocks"] == HIT // PAGE
+    assert engine.hit(PROMPT, cache_salt=salt) == 0
+
+
+@pytest.mark.parametrize("is_in_sglangs_cache", [False, True])
+def test_a_retained_session_outlasts_a_flood_until_its_time_is_up(make_engine, skip_time, is_in_sglangs_cache):
+    engine = make_engine(settings={"capacity": "1MiB"})
+    if is_in_sglangs_cache:
+        engine.serve(PROMPT)
+    engine.serve(PROMPT, edit=retain(60))
+    flood(engine)
+    assert engine.hit(PROMPT) == HIT
+    skip_time(60)
+    flood(engine)
+    assert engine.hit(PROMPT) == 0
+
+
+def test_a_hit_in_sglangs_own_cache_counts_as_a_use(make_engine, skip_time):
+    engine = make_engine(settings={"ttl": "1h"})
+    for _ in range(2):
+        engine.serve(PROMPT)
+        skip_time(3000)
+    assert engine.hit(PROMPT) == HIT
+    skip_time(3600)
+    assert [engine.hit(PROMPT) for _ in range(2)] == [0, HIT]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A stand-in for an engine on its own host: a pool and a mover, used as the connector uses them."""
 
 import collections
+import contextlib
 import hashlib
 import shutil
 import tempfile
@@ -16,6 +17,7 @@ from mooncake_conn.pool.eviction.chain import Chain
 from mooncake_conn.pool.index.prefix_index import Group, PrefixIndex
 from mooncake_conn.pool.index.table import hash_keys
 from mooncake_conn.pool.segments.buffers import Pieces
+from mooncake_conn.pool.segments.stamp import tenant_of
 from mooncake_conn.pool.slots.lease import BlockBatch
 from mooncake_conn.pool.store import Store
 from mooncake_conn.settings import Settings
@@ -35,11 +37,25 @@ def content(namespace, block_hash, num_bytes=BLOCK_BYTES):
     return np.frombuffer(np.random.default_rng(list(namespace + block_hash)).bytes(num_bytes), np.uint8)
 
 
-def fetch_request(hashes, start=0, limit=None, groups=None):
+def fetch_request(hashes, start=0, limit=None, groups=None, salt=None):
     """`groups` pairs each cache group with its layouts."""
     groups = groups or [(Group(), [[NAMESPACE]])]
     index = PrefixIndex([group for group, _ in groups], [layouts for _, layouts in groups])
-    return FetchRequest(hashes, start, len(hashes) if limit is None else limit, index)
+    return FetchRequest(hashes, start, len(hashes) if limit is None else limit, index, tenant=tenant_of(salt))
+
+
+def has_bytes(folder, hashes, namespace=NAMESPACE):
+    """Whether any file below a folder has a sample of one of these blocks."""
+    return holds_any(folder, [content(namespace, each)[-64:].tobytes() for each in hashes])
+
+
+def holds_any(folder, samples):
+    for path in Path(folder).rglob("*"):
+        with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+            data = path.read_bytes()
+            if any(sample in data for sample in samples):
+                return True
+    return False
 
 
 def wait_until(condition, what="the condition"):
@@ -71,8 +87,8 @@ class BarePool:
         self.store = Store(self.settings)
         self.store.attach()
 
-    def put(self, hashes, namespace=NAMESPACE):
-        order = Chain(namespace[:8])
+    def put(self, hashes, namespace=NAMESPACE, salt=None):
+        order = Chain(namespace[:8], tenant_of(salt))
         order.follow(hashes)
         order.use(self.store.attach().table)
 
@@ -119,12 +135,12 @@ class Host(BarePool):
         wait_until(lambda: self.count(counter) >= total, f"{total} {counter}")
         assert self.count(counter) == total
 
-    def save(self, hashes, namespace=NAMESPACE):
-        self.put(hashes, namespace)
+    def save(self, hashes, namespace=NAMESPACE, salt=None):
+        self.put(hashes, namespace, salt)
         self.mover.offer(namespace, hashes)
 
-    def start_fetch(self, hashes, start=0, limit=None, groups=None):
-        return self.mover.fetch(fetch_request(hashes, start, limit, groups))
+    def start_fetch(self, hashes, start=0, limit=None, groups=None, salt=None):
+        return self.mover.fetch(fetch_request(hashes, start, limit, groups, salt))
 
     def wait(self, handle):
         wait_until(lambda: not (handle and self.mover.is_pending(handle)), "a fetch")

@@ -220,7 +220,7 @@ class _Auditor:
             return not self._directory.exists(self._slots.name_of(slot))
         with locked.file:
             self._slots.unpublish(locked)
-            self._slots.release(locked, ATTACH_TIMEOUT_SECONDS)
+            self._slots.release(locked, timeout=ATTACH_TIMEOUT_SECONDS)
         return True
 
     def _rebuild(self) -> None:

@@ -1,4 +1,4 @@
-"""Counts the tokens that a model's engines asked for and got, in all and over their last requests.
+"""Counts the tokens that a model's engines asked for and got: in all, over their last requests, and by tenant.
 
 The counters live in a record's slot, after the trailer. So they count against the capacity, and go with the model's
 last block and engine. They are written without a lock, and a race can lose an update.
@@ -26,6 +26,10 @@ _NAMESPACE_ENDING = b"tally\0\0\0"
 _OFFSET = 256
 _COUNTS = np.dtype([("requests", "<i8"), ("asked", "<i8"), ("hit", "<i8")])
 _NUM_BYTES = (1 + NUM_BATCHES) * _COUNTS.itemsize  # The totals, and then a ring of batches.
+_TENANTS_OFFSET = 1024
+_NUM_TENANTS = 96  # All that fit in the page.
+_TENANT = np.dtype([("owner", "<i8"), ("weight", "<i8"), ("asked", "<i8"), ("hit", "<i8")])
+_END = _TENANTS_OFFSET + _NUM_TENANTS * _TENANT.itemsize
 
 
 @dataclass
@@ -44,6 +48,7 @@ class Counts:
 class HitCounts:
     total: Counts
     recent: Counts
+    by_owner: dict[int, Counts]
 
 
 class HitCounters:
@@ -51,7 +56,9 @@ class HitCounters:
 
     def __init__(self, file: File) -> None:
         self._file = file
-        counts = map_file(file, file.status.st_size)[_OFFSET : _OFFSET + _NUM_BYTES].view(_COUNTS)
+        memory = map_file(file, file.status.st_size)
+        self._tenants = memory[_TENANTS_OFFSET:_END].view(_TENANT)
+        counts = memory[_OFFSET : _OFFSET + _NUM_BYTES].view(_COUNTS)
         self._counts = counts
         self._requests = counts["requests"]
 
@@ -73,9 +80,9 @@ class HitCounters:
             file.close()
             raise
 
-    def add(self, counts: Counts) -> None:
+    def add(self, counts: Counts, owner: int) -> None:
         self._file.status = os.fstat(self._file.fd)
-        if not self._file.is_allocated(_OFFSET + _NUM_BYTES):
+        if not self._file.is_allocated(_END):
             return
         self._requests[0] += counts.num_requests
         number = self._requests.item(0) - 1  # Of the latest request.
@@ -86,6 +93,21 @@ class HitCounters:
         for row in (0, batch):
             self._counts["asked"][row] += counts.asked_tokens
             self._counts["hit"][row] += counts.hit_tokens
+        self._add_for_tenant(counts, owner)
+
+    def _add_for_tenant(self, counts: Counts, owner: int) -> None:
+        """A newcomer replaces the lightest tenant and inherits its weight, so those that ask the most stay."""
+        tenants = self._tenants
+        place = int((tenants["owner"] == owner).argmax())
+        if tenants["owner"].item(place) != owner:
+            place = int(tenants["weight"].argmin())
+            tenants[place] = owner, tenants["weight"].item(place), 0, 0
+        for name, amount in (
+            ("weight", counts.asked_tokens),
+            ("asked", counts.asked_tokens),
+            ("hit", counts.hit_tokens),
+        ):
+            tenants[name][place] += amount
 
     def close(self) -> None:
         self._file.close()
@@ -99,15 +121,18 @@ def read_hit_counts(slots: Slots) -> dict[bytes, HitCounts]:
         file = _hold_slot(slots, slot, namespace) if namespace.endswith(_NAMESPACE_ENDING) else None
         if file:
             with file:
-                stored = os.pread(file.fd, _NUM_BYTES, _OFFSET).ljust(_NUM_BYTES, b"\0")
-            found[namespace[:MODEL_DIGEST_BYTES]].append(np.frombuffer(stored, "<i8").reshape(1 + NUM_BATCHES, -1))
-    totals = {}
-    for model, copies in found.items():
-        counts = np.sum(copies, axis=0)
-        total = counts[0].clip(0).tolist()
-        recent = counts[1:].sum(axis=0).clip(0).tolist()
-        totals[model] = HitCounts(Counts(*total), Counts(*recent))
-    return totals
+                found[namespace[:MODEL_DIGEST_BYTES]].append(os.pread(file.fd, _END, 0).ljust(_END, b"\0"))
+    return {model: _sum_counts(copies) for model, copies in found.items()}
+
+
+def _sum_counts(copies: list[bytes]) -> HitCounts:
+    counts = np.sum([np.frombuffer(each, "<i8", _NUM_BYTES // 8, _OFFSET) for each in copies], axis=0)
+    counts = counts.reshape(1 + NUM_BATCHES, -1)
+    by_owner: dict[int, Counts] = defaultdict(Counts)
+    for owner, _, asked, hit in np.frombuffer(b"".join(each[_TENANTS_OFFSET:] for each in copies), _TENANT).tolist():
+        by_owner[owner].asked_tokens += max(asked, 0)
+        by_owner[owner].hit_tokens += max(hit, 0)
+    return HitCounts(Counts(*counts[0].clip(0).tolist()), Counts(*counts[1:].sum(axis=0).clip(0).tolist()), by_owner)
 
 
 def _hold(slots: Slots, namespace: bytes) -> File | None:
@@ -123,7 +148,7 @@ def _hold_slot(slots: Slots, slot: int, namespace: bytes) -> File | None:
         return None
     try:
         key = segment.key_of(namespace, b"")
-        is_locked = file.try_lock(exclusive=False) and file.is_allocated(_OFFSET + _NUM_BYTES)
+        is_locked = file.try_lock(exclusive=False) and file.is_allocated(_END)
         if is_locked and os.pread(file.fd, len(key), 0) == key:
             return file
     except BaseException:

@@ -65,11 +65,10 @@ def store_record(slots: Slots, namespace: bytes, content: bytes) -> File | None:
     with contextlib.ExitStack() as files:
         size = segment.slot_bytes(len(content))
         for slot, file, _ in slots.acquire([size], table.header[Field.CLOCK] + 1, files, table.capacity):
-            table.rows.label(slot, namespace, b"", is_record=True)
+            table.rows.label(slot, namespace, b"")
             memory = map_slot(file)
             key = segment.key_of(namespace, b"")
             segment.begin(memory, key, len(content)).data[:] = content
-            memory[segment.content_bytes(len(content)) :] = 0  # Hit counters start from zero here.
             segment.seal(memory, key)
             table.rows.publish(slot, int(namespace_key(namespace)))
             table.header[Field.RECORD_CHANGES] += 1

@@ -1,15 +1,17 @@
 """One request's blocks, as eviction sees them: it classes them by their past, and keeps their rows up to date."""
 
 import itertools
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ..index.table import MIN_SLOTS, Field, Integers, Keys, Table, hash_keys, namespace_key
+from ..segments.stamp import NO_SALT
 from . import history
 from .hit_density import CLASS_MASK, FIRST_REQUEST, NUM_CLASSES, HitDensity, next_class
-from .policy import MARK_BITS, MAX_CHAIN_BLOCKS, REQUEST_SHIFT, SHARED, Policy, Priorities, pack
+from .policy import MAX_CHAIN_BLOCKS, REQUEST_SHIFT, RETURNED, SHARED, Policy, Priorities, pack
 
 RENEWAL_SHARE = 1 / 32  # Of the table's rows, which are evicted before a running request's blocks get a new tick.
 PROBE_STRIDE = 32  # One block in so many tells how far another request has refreshed a chain.
@@ -27,6 +29,9 @@ class Demand(NamedTuple):
 
     start: int  # The engine had the blocks before this position.
     block_tokens: int  # Of one position.
+    is_handoff: bool = (
+        False  # It goes on with another engine's request, so its hit does not show that a tenant returns.
+    )
 
 
 class Chain:
@@ -36,13 +41,17 @@ class Chain:
     the head without a touch.
     """
 
-    def __init__(self, model: bytes) -> None:
+    def __init__(self, model: bytes, tenant: bytes = NO_SALT, retain_seconds: int | None = None) -> None:
+        """`retain_seconds` counts from each refresh. Zero ends an earlier request's retention."""
+        self.tenant = tenant
+        self.retain_seconds = retain_seconds
         self.keys: Keys = np.empty(0, np.uint64)
         self.request = 0  # The tick at which it began.
         self.previous_request = 0  # The one that last used the furthest of its known blocks.
         self._buffer = self.keys  # The keys, and room for more. A key that was written never changes.
         self._model_key = namespace_key(model)
         self._marks = b""  # Of the blocks that the history has. Later ones are like the last.
+        self._num_returned = 0  # The leading blocks that an earlier request had.
         self._generation: int | None = None
         self._tick = 0
         self._num_evictions = 0  # The pool's count when the chain got its tick.
@@ -97,6 +106,8 @@ class Chain:
             # A shared system prompt comes back much sooner than a session does.
             if not start and 2 * last.stop >= len(keys):
                 policy.density.note_gap(last.age)
+            if not start:
+                self._num_returned = last.stop
             if last.stop < len(keys):
                 marks[-1] |= FORK
                 if last.mark & LATE and not last.mark & FORK:
@@ -107,6 +118,14 @@ class Chain:
         added = bytes(marks[:half] + marks[half:].translate(_WITH_LATE))
         history.write(rows, keys, added, self.request)
         self._marks += added
+
+    def count_hit(self, policy: Policy, num_blocks: int, *, is_handoff: bool = False) -> bool:
+        """Credit the tenant if the request has returned. Return whether it hit more than the history still knew."""
+        had_forgotten = num_blocks > self._num_returned
+        self._num_returned = max(self._num_returned, num_blocks)
+        if self._num_returned and not is_handoff:
+            policy.tenants.note_hit(policy.table.owner_of(self.tenant))
+        return had_forgotten
 
     @property
     def is_pinned(self) -> bool:
@@ -165,14 +184,15 @@ class Chain:
 
     def refresh(self, table: Table, namespaces: Sequence[bytes], positions: slice = slice(None)) -> Integers:
         """Update the rows of the blocks that are present. Return each one's slot or -1, namespace after namespace."""
+        slots = table.find_fresh(self._part_keys(namespaces, positions))
         rows = table.rows
-        slots = rows.find(self._part_keys(namespaces, positions))
         priorities = np.concatenate([self._pack(_as_array(range(len(self.keys))[positions]))] * len(namespaces))
         present = slots >= 0
         found = slots[present]
         # A later request may have used the block while this one ran.
         rows.priority[found] = np.maximum(rows.priority[found], priorities[present])
         rows.tick[found] = np.maximum(rows.tick[found], self._tick)
+        self._note_time(table, found)
         return slots
 
     def let_go(self, table: Table, namespaces: Sequence[bytes], positions: slice) -> None:
@@ -186,7 +206,19 @@ class Chain:
 
     def priorities(self, positions: Sequence[int] | None = None) -> Priorities:
         chosen = _as_array(range(len(self.keys))) if positions is None else np.array(positions, np.int64)
-        return Priorities(self._tick, self._pack(chosen).tolist())
+        return Priorities(self._tick, self._pack(chosen).tolist(), self.tenant, self.retain_seconds or 0)
+
+    def _note_time(self, table: Table, slots: Integers) -> None:
+        rows = table.rows
+        now = int(time.time())
+        if self.retain_seconds:
+            table.header[Field.RETAINED_UNTIL] = max(table.header[Field.RETAINED_UNTIL], now + self.retain_seconds)
+        if self.retain_seconds == 0:
+            rows.retained[slots] = 0
+        elif table.header[Field.RETAINED_UNTIL]:
+            seconds_left = rows.used[slots].astype(np.int64) + rows.retained[slots] - now
+            rows.retained[slots] = np.maximum(seconds_left, self.retain_seconds or 0)
+        rows.used[slots] = now
 
     def _class_known(
         self, density: HitDensity, runs: Sequence[history.Run], pinned: list[int], demand: Demand | None
@@ -215,7 +247,8 @@ class Chain:
 
     def _pack(self, positions: Integers) -> Integers:
         marks = np.frombuffer(self._marks or bytes(1), np.uint8).take(positions, mode="clip")
-        return pack(self.request, marks.astype(np.int64) & ((1 << MARK_BITS) - 1), positions)
+        returned = (positions < self._num_returned) * RETURNED
+        return pack(self.request, (marks & (CLASS_MASK | SHARED)) + returned, positions)
 
     def _part_keys(self, namespaces: Sequence[bytes], positions: slice) -> Keys:
         namespace_keys = np.array([namespace_key(namespace) for namespace in namespaces])

@@ -65,7 +65,7 @@ _ESTIMATES = [
     ("log_gap", "<f4", (1,)),
     ("lead", "<f4", (1,)),
     ("is_leading", "<f4", (1,)),
-    ("evicted_seconds", "<f4", (1,)),  # How long ago the last victims were stored.
+    ("evicted_seconds", "<f4", (1,)),  # How long ago the last victims were last used.
     ("lru_ages", "<f4", (_SIZES,)),  # How long LRU keeps a block at each capacity.
     ("partly_held", "<f4", (_SIZES,)),  # The share that is held of the blocks whose density is just at the limit.
 ]
@@ -225,7 +225,7 @@ class HitDensity:
         self._arrays["held_ages"][..., 1] = (floors[..., None] >= limits).sum(axis=1)
 
     def evicted_seconds(self) -> float | None:
-        """Return how long ago the last victims were stored."""
+        """Return how long ago the last victims were last used."""
         return round(self["evicted_seconds"], 1) if self._is_intact() and self["evicted_seconds"] else None
 
     def lru_age(self) -> int:

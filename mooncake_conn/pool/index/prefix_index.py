@@ -50,11 +50,10 @@ def longest_prefix(groups: Sequence[Group], present: Sequence[NDArray[np.bool_]]
 
 def are_listed(table: Table, namespaces: Sequence[bytes], keys: Keys) -> NDArray[np.bool_]:
     """Return which blocks the table lists in all of the namespaces. Changes nothing, and makes no call per block."""
-    rows = table.rows
     candidates = np.arange(len(keys))
     for namespace in namespaces:
         if len(candidates):
-            candidates = candidates[rows.find(keys[candidates] ^ namespace_key(namespace)) >= 0]
+            candidates = candidates[table.find_fresh(keys[candidates] ^ namespace_key(namespace)) >= 0]
     listed = np.zeros(len(keys), np.bool_)
     listed[candidates] = True
     return listed

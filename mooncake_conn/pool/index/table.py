@@ -19,12 +19,13 @@ import xxhash
 from numpy.typing import NDArray
 
 from ...errors import PoolError
-from ...settings import MAX_CAPACITY_BYTES, MIN_CAPACITY_BYTES
+from ...settings import MAX_CAPACITY_BYTES, MAX_TTL_SECONDS, MIN_CAPACITY_BYTES
 from ..segments import kernel
 from ..segments.directory import TABLE_NAME, Directory
 from ..segments.file import File
 from ..segments.mapping import Bytes, map_file
 from ..segments.segment import MAX_BLOCK_BYTES, slot_bytes
+from ..segments.stamp import UNKNOWN_TENANT
 
 Keys = NDArray[np.uint64]
 Integers = NDArray[np.int64]
@@ -32,13 +33,14 @@ Integers = NDArray[np.int64]
 MAGIC = b"MCKVPOOL"
 VERSION = 2  # Of the pool. Segments keep their own version, which is part of every checksum and identity.
 HEADER_BYTES = 4096
-FIELDS_BYTES = 256  # The rest of the header is for eviction.
+FIELDS_BYTES = 192  # The rest of the header is for eviction.
 NUM_WAYS = 8  # The entries in a bucket.
 MANY_KEYS = 512
 HINT_BITS = 20
 MIN_SLOTS = 64
 MAX_SLOTS = 1 << 22
-MAX_TICK = 1 << 37
+MAX_TICK = 1 << 36
+NO_OWNER = 0  # Of a record, and of a block from format 1.
 CLEARED = -1  # The priority of a slot that `clear` has unpublished, and could not yet free.
 LOCK_TIMEOUT_SECONDS = 0.1
 ATTACH_TIMEOUT_SECONDS = 1.0
@@ -50,10 +52,12 @@ ROW = np.dtype(
         ("priority", "<i8"),  # What eviction ranks it by.
         ("tick", "<i8"),  # The clock at the last use.
         ("size", "<i8"),  # Bytes charged. The slot's file is never larger.
-        ("written", "<u4"),  # Unix time.
-        ("abandoned", "<u4"),  # Not of this slot: a request whose number leads here, and whose session has left it.
-        ("is_record", "<u4"),
-        ("hash_bytes", "<u4"),
+        ("used", "<u4"),  # The Unix time of the last use.
+        ("owner", "<u4"),  # See `Table.owner_of`.
+        ("is_record", "<u2"),
+        ("abandoned", "<u2"),  # Not of this slot: a request whose number leads here, and whose session has left it.
+        ("hash_bytes", "<u2"),
+        ("retained", "<u2"),  # For so many seconds after `used`.
         ("namespace", "V16"),
         ("hash", "V32"),
         # These two are buckets of hash tables, and have nothing to do with this row's slot.
@@ -61,8 +65,10 @@ ROW = np.dtype(
         ("history", "<u8", 8),
     ]
 )
-_LABEL = struct.Struct("<II16s32s")  # A row's fields from `is_record` to `hash`.
-_LABEL_OFFSET = 40
+_USE = struct.Struct("<IIH")  # A row's fields from `used` to `is_record`.
+_USE_OFFSET = 32
+_LABEL = struct.Struct("<HH16s32s")  # A row's fields from `hash_bytes` to `hash`.
+_LABEL_OFFSET = 44
 
 
 class Field(IntEnum):
@@ -80,6 +86,10 @@ class Field(IntEnum):
     HIT_TOKENS = 12
     SECRET = 17  # Random. See `lock_key`.
     ERASING = 18  # Set while a reader keeps `clear` from freeing a slot.
+    TTL = 19  # In seconds. Zero for none.
+    SWEPT_AT = 20  # The Unix time of the last search for expired blocks.
+    EXPIRATIONS = 21
+    RETAINED_UNTIL = 22  # The Unix time after which no block is retained. Zero until a request has asked for that.
 
 
 class BusyError(PoolError):
@@ -121,10 +131,12 @@ class Rows:
         self.priority: Integers = rows["priority"]
         self.tick: Integers = rows["tick"]
         self.size: Integers = rows["size"]
-        self.written: NDArray[np.uint32] = rows["written"]
-        self.abandoned: NDArray[np.uint32] = rows["abandoned"]
-        self.is_record: NDArray[np.uint32] = rows["is_record"]
-        self.hash_bytes: NDArray[np.uint32] = rows["hash_bytes"]
+        self.used: NDArray[np.uint32] = rows["used"]
+        self.owner: NDArray[np.uint32] = rows["owner"]
+        self.is_record: NDArray[np.uint16] = rows["is_record"]
+        self.abandoned: NDArray[np.uint16] = rows["abandoned"]
+        self.hash_bytes: NDArray[np.uint16] = rows["hash_bytes"]
+        self.retained: NDArray[np.uint16] = rows["retained"]
         self.namespace: NDArray[np.void] = rows["namespace"]
         self.hash: NDArray[np.void] = rows["hash"]
         self.index: NDArray[np.uint32] = rows["index"]
@@ -210,14 +222,16 @@ class Rows:
         self.priority[slot] = 0
         self.tick[slot] = 0
 
-    def label(self, slot: int, namespace: bytes, block_hash: bytes, *, is_record: bool) -> None:
-        offset = slot * ROW.itemsize + _LABEL_OFFSET
-        _LABEL.pack_into(self.memory, offset, is_record, len(block_hash), namespace, block_hash)
-        self.written[slot] = int(time.time())
+    def label(self, slot: int, namespace: bytes, block_hash: bytes, owner: int = NO_OWNER, retained: int = 0) -> None:
+        """A record has a namespace and no hash, and a free row has neither."""
+        start = slot * ROW.itemsize
+        is_record = bool(namespace) and not block_hash
+        _USE.pack_into(self.memory, start + _USE_OFFSET, int(time.time()), owner, is_record)
+        _LABEL.pack_into(self.memory, start + _LABEL_OFFSET, len(block_hash), retained, namespace, block_hash)
 
     def label_of(self, slot: int) -> tuple[bytes, bytes]:
         """Return the namespace and the hash that were last written to a slot."""
-        _, hash_bytes, namespace, block_hash = _LABEL.unpack_from(self.memory, slot * ROW.itemsize + _LABEL_OFFSET)
+        hash_bytes, _, namespace, block_hash = _LABEL.unpack_from(self.memory, slot * ROW.itemsize + _LABEL_OFFSET)
         return namespace, block_hash[:hash_bytes]
 
     def blocks(self) -> NDArray[np.bool_]:
@@ -325,6 +339,24 @@ class Table:
     def used_bytes(self) -> int:
         return self.bookkeeping_bytes + self.header[Field.CHARGED]
 
+    @property
+    def ttl(self) -> int:
+        return self.header[Field.TTL]
+
+    def find_fresh(self, keys: Keys) -> Integers:
+        """Return the slot that each key is published in, or -1 if there is none or its block has expired."""
+        rows = self.rows
+        slots = rows.find(keys)
+        if self.ttl:
+            return np.where(rows.used[slots] > time.time() - self.ttl, slots, -1)
+        return slots
+
+    def owner_of(self, tenant: bytes) -> int:
+        """Return what stands for a tenant in this table. It is keyed, so that it may be shown."""
+        if tenant == UNKNOWN_TENANT:
+            return NO_OWNER
+        return lock_key(self.header[Field.SECRET], tenant) % ((1 << 32) - 1) + 1
+
     def upgrade(self) -> None:
         """Turn a table of format 1 into one of ours, in place. Processes of older releases then stop using it."""
         self.header[Field.SECRET] = int.from_bytes(os.urandom(7))
@@ -398,6 +430,7 @@ class Table:
         self.header[Field.CHARGED] -= rows.size.item(slot)
         self.header[Field.FIRST_FREE] = min(self.header[Field.FIRST_FREE], slot)
         rows.priority[slot] = 0
+        rows.label(slot, b"", b"")
         rows.size[slot] = 0
 
     def double(self, file: File) -> None:
@@ -433,6 +466,7 @@ class Table:
             and 0 <= header[Field.CHARGED] <= MAX_CAPACITY_BYTES
             and 0 <= header[Field.FIRST_FREE] <= MAX_SLOTS
             and 0 <= header[Field.CLOCK] < MAX_TICK
+            and 0 <= header[Field.TTL] <= MAX_TTL_SECONDS
             and all(0 <= count < 1 << 62 for count in counts)
         )
 

@@ -30,11 +30,12 @@ def write_blocks(
     sizes: list[int],
     buffers: Sequence[object],
     rows: list[int] | None,
-    nonce: int,
+    stamp: bytes,
     max_mappings: list[int],
     /,
 ) -> None: ...
 def allocate(fds: list[int], sizes: list[int], /) -> int: ...
+def truncate(fds: list[int], /) -> int: ...
 
 # The result is an array of C ints: a descriptor for each name, or -1.
 def lock_slots(directory: _Directory, names: list[str], size: int, shared: bool, /) -> bytes: ...

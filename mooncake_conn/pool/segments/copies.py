@@ -64,7 +64,7 @@ def read_blocks(
     return min(failures)
 
 
-def write_blocks(namespace: bytes, targets: Sequence[Target], blocks: Blocks) -> None:
+def write_blocks(namespace: bytes, targets: Sequence[Target], blocks: Blocks, tenant: bytes) -> None:
     """Make each target a valid segment that holds its block."""
     if not targets:
         return
@@ -74,7 +74,8 @@ def write_blocks(namespace: bytes, targets: Sequence[Target], blocks: Blocks) ->
         max_mappings = mapping.max_kept_mappings()
         limits = [0 if is_new else max_mappings for is_new in are_new]
         buffers, rows = _for_kernel(blocks)
-        kernel.native.write_blocks(fds, namespace, [*hashes], [*sizes], buffers, rows, segment.new_nonce(), limits)
+        stamp = segment.new_stamp(tenant)
+        kernel.native.write_blocks(fds, namespace, [*hashes], [*sizes], buffers, rows, stamp, limits)
         return
     _check_rows(blocks, [target.size for target in targets])
 
@@ -84,9 +85,9 @@ def write_blocks(namespace: bytes, targets: Sequence[Target], blocks: Blocks) ->
         if file.status.st_size != segment.slot_bytes(size) or not segment.is_safe_to_map(file):
             raise OSError(errno.EIO, os.strerror(errno.EIO))  # Something that ignores the lock has changed the file.
         kept = None if is_new else mapping.kept_mapping(file)
-        memory = np.zeros(segment.content_bytes(size), np.uint8) if kept is None else kept
+        memory = np.empty(segment.slot_bytes(size), np.uint8) if kept is None else kept
         key = segment.key_of(namespace, block_hash)
-        pieces_of(blocks, index).copy_to(segment.begin(memory, key, size))
+        pieces_of(blocks, index).copy_to(segment.begin(memory, key, size, tenant))
         segment.seal(memory, key)
         if kept is None:
             _write_all(file, memory)

@@ -8,6 +8,7 @@ import time
 from . import kernel
 from .file import File
 from .mapping import Bytes
+from .stamp import NO_SALT, Stamp
 
 FORMAT_VERSION = 1
 MAGIC = b"MCKVBLCK"
@@ -49,14 +50,17 @@ def checksum(key: bytes, payload: Bytes) -> int:
     return kernel.xxh3(payload.data, kernel.xxh3(key))
 
 
-def new_nonce() -> int:
-    """Return a number that is never zero nor a slot's last nonce, so that no fresh or old trailer agrees with it."""
-    return ((time.time_ns() ^ (os.getpid() << 42)) & _NONCE_MASK) | 1
+def new_stamp(tenant: bytes) -> bytes:
+    """Return the end of a header. Its nonce is never zero nor a slot's last one, so no fresh or old trailer has it."""
+    now = time.time_ns()
+    nonce = ((now ^ (os.getpid() << 42)) & _NONCE_MASK) | 1
+    return Stamp(tenant, now // 10**9).pack(nonce)
 
 
-def begin(segment: Bytes, key: bytes, payload_bytes: int) -> Bytes:
+def begin(segment: Bytes, key: bytes, payload_bytes: int, tenant: bytes = NO_SALT) -> Bytes:
     """Write the header, and return the payload to fill. The segment is invalid until `seal`."""
-    _EXTENT.pack_into(segment.data, _KEY.size, payload_bytes, new_nonce())
+    segment.data[_KEY.size : HEADER_BYTES] = struct.pack("<Q", payload_bytes) + new_stamp(tenant)
+    segment[content_bytes(payload_bytes) :] = 0  # The slot's last block may have been longer, and another tenant's.
     # The key comes after the nonce. Otherwise a kill here would leave the old block valid under the new key.
     segment.data[: _KEY.size] = key
     return segment[HEADER_BYTES : HEADER_BYTES + payload_bytes]

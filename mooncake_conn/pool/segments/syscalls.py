@@ -1,11 +1,13 @@
 """The system calls for a lease's slots, a batch at a time."""
 
 import contextlib
+import os
 from collections.abc import Iterable
 
 from . import kernel
 from .directory import Directory
 from .file import File
+from .mapping import drop_kept_mapping
 from .threads import for_each
 
 
@@ -52,6 +54,17 @@ def allocate(files: list[File], sizes: list[int]) -> int:
 
     for_each(allocate_one, len(files), sum(sizes))
     return min(failures)
+
+
+def truncate(files: list[File]) -> int:
+    """Free the files' pages, and return their bytes. Unlinking would free none while any process has them mapped."""
+    if kernel.is_native:
+        return kernel.native.truncate([file.fd for file in files])
+    for file in files:
+        file.status = os.fstat(file.fd)
+        os.ftruncate(file.fd, 0)
+        drop_kept_mapping(file)
+    return sum(file.status.st_blocks * 512 for file in files)
 
 
 def unlink_names(directory: Directory, names: list[str], files: list[File]) -> None:

@@ -20,7 +20,7 @@ from ...settings import format_size
 from ..eviction.policy import Policy
 from ..eviction.victims import Candidate, Victims
 from ..index import doubling
-from ..index.table import CLEARED, LOCK_TIMEOUT_SECONDS, ROW, BusyError, Field, Keys, Table
+from ..index.table import CLEARED, LOCK_TIMEOUT_SECONDS, NO_OWNER, ROW, BusyError, Field, Keys, Table
 from ..segments import syscalls
 from ..segments.directory import (
     BLOCK_NAME,
@@ -34,7 +34,7 @@ from ..segments.directory import (
 )
 from ..segments.file import File
 from ..segments.limits import tightest_limit
-from ..segments.mapping import drop_kept_mapping, drop_kept_mappings
+from ..segments.mapping import drop_kept_mappings
 
 LOCK_RETRY_SECONDS = 1.0
 MAX_RECORD_RESERVE_BYTES = 256 << 10
@@ -78,11 +78,17 @@ class Slots:
         return self.table.bookkeeping_bytes + num_bytes <= self.block_budget()
 
     def acquire(
-        self, sizes: Sequence[int], tick: int, files: contextlib.ExitStack, budget: int, num_later: int = 0
+        self,
+        sizes: Sequence[int],
+        tick: int,
+        files: contextlib.ExitStack,
+        budget: int,
+        num_later: int = 0,
+        owner: int = NO_OWNER,
     ) -> list[LockedSlot]:
         """Get slots for as many of the leading sizes as possible, by growth or else by eviction."""
         locked_slots: list[LockedSlot] = []
-        victims = self._victims.candidates(tick, len(sizes) + num_later)
+        victims = self._victims.candidates(tick, len(sizes) + num_later, owner)
         others: deque[Candidate] = deque()  # The victims that `_recycle` has left, to be evicted one by one.
         while len(locked_slots) < len(sizes):
             locked_slots += self._grow(sizes[len(locked_slots) :], files, budget)
@@ -137,24 +143,36 @@ class Slots:
         file.close()
         return None
 
-    def unpublish(self, locked: LockedSlot) -> None:
-        """Clear a locked slot's row, and then delete the name of its block."""
-        rows = self.table.rows
-        rows.unindex(locked.slot)
-        if rows.is_record.item(locked.slot):
-            self.table.header[Field.RECORD_CHANGES] += 1
-        elif rows.hash_bytes.item(locked.slot):
-            syscalls.unlink_names(self.directory, [block_name(*rows.label_of(locked.slot))], [locked.file])
+    def lock_all(self, slots: list[int], files: contextlib.ExitStack) -> dict[int, LockedSlot | None]:
+        """Lock charged slots, with None for each that is in use. Those of the first one's size cost one call in all."""
+        size = max(self.table.rows.size.item(slots[0]), 1)
+        opened = syscalls.lock_slots(self.directory, list(map(self.name_of, slots)), size, files)
+        found = {}
+        for slot, file in zip(slots, opened, strict=True):
+            found[slot] = locked = LockedSlot(slot, file) if file else self.lock(slot)
+            if locked and not file:
+                files.enter_context(locked.file)
+        return found
 
-    def release(self, locked: LockedSlot, timeout: float = LOCK_TIMEOUT_SECONDS) -> None:
-        """Give an unpublished slot's memory back to the host."""
-        # Unlinking alone would free nothing while any process has the file mapped.
-        os.ftruncate(locked.file.fd, 0)
-        drop_kept_mapping(locked.file)
+    def unpublish(self, *locked_slots: LockedSlot) -> None:
+        """Clear the rows of locked slots, and then delete the names of their blocks."""
+        rows = self.table.rows
+        rows.unindex(np.array([locked.slot for locked in locked_slots], np.int64))
+        self.table.header[Field.RECORD_CHANGES] += sum(rows.is_record.item(locked.slot) for locked in locked_slots)
+        named = [locked for locked in locked_slots if rows.hash_bytes.item(locked.slot)]
+        names = [block_name(*rows.label_of(locked.slot)) for locked in named]
+        syscalls.unlink_names(self.directory, names, [locked.file for locked in named])
+
+    def release(self, *locked_slots: LockedSlot, timeout: float = LOCK_TIMEOUT_SECONDS) -> int:
+        """Give the memory of unpublished slots back to the host, and return how much that was."""
+        files = [locked.file for locked in locked_slots]
+        num_bytes = syscalls.truncate(files)
         with self.table.locked(timeout):
-            self.table.uncharge(locked.slot)
-        self.directory.unlink(self.name_of(locked.slot))
-        locked.file.close()
+            for locked in locked_slots:
+                self.table.uncharge(locked.slot)
+        syscalls.unlink_names(self.directory, [self.name_of(locked.slot) for locked in locked_slots], files)
+        syscalls.close_files(files)
+        return num_bytes
 
     def publish_leading(
         self, locked_slots: list[LockedSlot], names: list[str], keys: Keys, priorities: list[int], tick: int
@@ -425,7 +443,7 @@ class Slots:
 
     def _release_if_possible(self, locked: LockedSlot) -> bool:
         with self._surviving_a_stuck_lock() as timeout:
-            self.release(locked, timeout)
+            self.release(locked, timeout=timeout)
             return True
         return False
 

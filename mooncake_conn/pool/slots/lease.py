@@ -267,13 +267,13 @@ class WriteLease(_Lease):
             copies.Target(locked.file, batch.hashes[index], batch.sizes[index], locked.is_new)
             for index, locked in self._locked_slots.items()
         ]
-        copies.write_blocks(batch.namespace, targets, select(blocks, list(self._locked_slots)))
+        copies.write_blocks(batch.namespace, targets, select(blocks, list(self._locked_slots)), self._priorities.tenant)
 
     def payloads(self) -> dict[int, Bytes]:
         """Return the memory to fill, by each block's index in the batch."""
         self._unsealed = {index: map_slot(locked.file) for index, locked in self._locked_slots.items()}
         return {
-            index: segment.begin(memory, self._key(index), self.batch.sizes[index])
+            index: segment.begin(memory, self._key(index), self.batch.sizes[index], self._priorities.tenant)
             for index, memory in self._unsealed.items()
         }
 
@@ -281,7 +281,7 @@ class WriteLease(_Lease):
         """Publish the blocks. A writer that filled `payloads` and has verified them may give their checksums."""
         for index, memory in self._unsealed.items():
             segment.seal(memory, self._key(index), checksums[index] if checksums else None)
-        tick, priorities = self._priorities
+        tick, priorities, *_ = self._priorities
         outcome = self.outcome
         indices = list(self._locked_slots)
         locked_slots = list(self._locked_slots.values())
@@ -308,16 +308,23 @@ class WriteLease(_Lease):
         missing = self._missing_blocks()
         slot_sizes = {size: segment.slot_bytes(size) for size in set(self.batch.sizes)}
         sizes = [slot_sizes[self.batch.sizes[index]] for index in missing]
-        locked_slots = slots.acquire(sizes, self._priorities.tick, self._held, slots.block_budget(), self._num_later)
+        tick, _, tenant, retain_seconds = self._priorities
+        owner = slots.table.owner_of(tenant)
+        locked_slots = slots.acquire(sizes, tick, self._held, slots.block_budget(), self._num_later, owner)
         self._locked_slots = dict(zip(missing, locked_slots, strict=False))
         rows = slots.table.rows
         for index, locked in self._locked_slots.items():
-            rows.label(locked.slot, self.batch.namespace, self.batch.hashes[index], is_record=False)
+            rows.label(locked.slot, self.batch.namespace, self.batch.hashes[index], owner, retain_seconds)
         if len(locked_slots) < len(missing):
             self._num_with_room = missing[len(locked_slots)]
 
     def _missing_blocks(self) -> list[int]:
-        is_missing = self._slots.table.rows.find(self._keys) < 0
+        table = self._slots.table
+        is_missing = table.find_fresh(self._keys) < 0
+        if table.ttl:
+            # An expired copy gives its name up to the new one.
+            listed = table.rows.find(self._keys[is_missing])
+            table.rows.unindex(listed[(listed >= 0) & (table.find_fresh(self._keys[is_missing]) < 0)])
         # The table cannot know of a name that was deleted by hand.
         for index in np.flatnonzero(~is_missing).tolist():
             if not self._slots.directory.exists(self._names[index]):

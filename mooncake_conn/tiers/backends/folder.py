@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import itertools
 import os
 import shutil
 import stat
@@ -51,6 +52,7 @@ class FolderTier(Tier):
     """
 
     options = ("capacity",)
+    is_swept = True
 
     def __init__(self, url: TierUrl, context: Context) -> None:
         super().__init__(url, context)
@@ -122,12 +124,19 @@ class FolderTier(Tier):
         for key in keys:
             _unlink(self._path_of(key))
 
+    def list_headers(self, num_bytes: int) -> Iterator[tuple[str, Buffer]]:
+        """Drafts are listed too, since a writer that is killed leaves KV in them."""
+        for entry in itertools.chain(_entries(self._drafts), self._block_files()):
+            header = self._read(entry.path, num_bytes)
+            if header is not None:
+                yield entry.name, header
+
     def clear(self, prefix: str) -> int:
         paths = [entry.path for entry in self._block_files() if entry.name.startswith(prefix)]
         return sum(map(_unlink, paths))
 
     def _path_of(self, key: str) -> str:
-        return f"{self._root}/{key[-2:]}/{key}"
+        return f"{self._root}/{key[-2:]}/{key}" if "." in key else f"{self._drafts}/{key}"
 
     def _is_own_user(self, user: int) -> bool:
         if user == os.geteuid():
@@ -167,11 +176,11 @@ class FolderTier(Tier):
         return True
 
     @staticmethod
-    def _read(path: str) -> Buffer | None:
+    def _read(path: str, num_bytes: int = -1) -> Buffer | None:
         """Return no bytes for a file that cannot be read. The mover then deletes it as damaged."""
         try:
             with open(path, "rb", buffering=0) as file:
-                return file.readall() if os.fstat(file.fileno()).st_size <= MAX_FILE_BYTES else b""
+                return file.read(num_bytes) if os.fstat(file.fileno()).st_size <= MAX_FILE_BYTES else b""
         except OSError as error:
             if error.errno in _GONE:
                 return None

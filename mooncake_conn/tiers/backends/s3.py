@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from ...settings import TierUrl
 from ..base import Buffer, Context, Tier, TierError, require_extra
-from ..blocks import PREFIX
+from ..blocks import KEY, PREFIX
 
 T = TypeVar("T")
 
@@ -82,18 +82,33 @@ class S3Tier(Tier):
             raise TierError("the bucket does not exist")
 
     def remove(self, keys: Sequence[str]) -> None:
-        self._each(self._write_threads, self._writer.delete, keys)
+        if keys:
+            with self._explained():
+                self._writer.delete(list(keys))
+
+    def list_headers(self, num_bytes: int) -> Iterator[tuple[str, Buffer]]:
+        for sizes in self._list():
+
+            def read_header(key: str, sizes: dict[str, int] = sizes) -> Buffer:
+                # A server refuses any range of an empty object.
+                return memoryview(self._writer.get_range(key, start=0, length=num_bytes) if sizes[key] else b"")
+
+            headers = self._each(self._read_threads, read_header, sizes)
+            yield from ((key, header) for key, header in zip(sizes, headers, strict=True) if header is not None)
 
     def clear(self, prefix: str) -> int:
         count = 0
+        for sizes in self._list():
+            keys = [key for key in sizes if key.startswith(prefix)]
+            self.remove(keys)
+            count += len(keys)
+        return count
+
+    def _list(self) -> Iterator[dict[str, int]]:
+        """Yield the blocks' sizes by their keys, a page at a time."""
         with self._explained():
             for page in self._writer.list(chunk_size=1000):
-                keys = [each["path"] for each in page if re.fullmatch(r"[0-9a-f]{32}\.[0-9a-f]+", each["path"])]
-                keys = [key for key in keys if key.startswith(prefix)]
-                if keys:
-                    self._writer.delete(keys)
-                    count += len(keys)
-        return count
+                yield {each["path"]: each["size"] for each in page if KEY.fullmatch(each["path"])}
 
     def _open(self, config: Mapping[str, Any], trust: Mapping[str, bytes], credentials: Any, seconds: float) -> Any:
         from obstore.store import S3Store

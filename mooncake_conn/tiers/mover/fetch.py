@@ -48,6 +48,7 @@ class Ending(enum.Enum):
     COPIED = enum.auto()
     NO_ROOM = enum.auto()
     BLOCK_FAILED = enum.auto()
+    BLOCK_EXPIRED = enum.auto()
     TIER_FAILED = enum.auto()
 
 
@@ -63,7 +64,7 @@ class Fetch:
         self._all_clients = clients
         self._clients = [client for client in clients if client.is_wanted]  # Those that have not failed this fetch.
         any_namespace = next(itertools.chain(*request.index.layouts[0]))
-        self._chain = Chain(any_namespace[:MODEL_DIGEST_BYTES])
+        self._chain = Chain(any_namespace[:MODEL_DIGEST_BYTES], request.tenant)
         self._chain.follow(request.hashes[: request.limit])
         self._limit = len(self._chain.keys)
         self._groups = [
@@ -219,6 +220,11 @@ class Fetch:
                     case Ending.TIER_FAILED:
                         self._look_elsewhere(load.client, parts)
                         return True
+                    case Ending.BLOCK_EXPIRED:
+                        # The later blocks are about as old. The engine's saves would skip them while they are there.
+                        load.client.drop_expired([part.name for part in self._undelivered(load.client, parts)])
+                        self._look_elsewhere(load.client, parts)
+                        return True
                     case Ending.BLOCK_FAILED if load.in_place:
                         self._may_load_in_place = False  # A plain load tells a missing block from a damaged one.
                         return True
@@ -263,7 +269,8 @@ class Fetch:
         payloads = self._wait_for(load.client, load.future)
         if payloads is None:
             return Ending.TIER_FAILED
-        payloads_by_name = {payload.name: payload for payload in payloads}
+        ttl = blocks.ttl_of(self._store)
+        payloads_by_name = {payload.name: payload for payload in payloads if not payload.stamp.is_expired(ttl)}
         arrived: dict[tuple[bytes, int], list[Part]] = defaultdict(list)  # By namespace and size.
         for part in load.parts:
             payload = payloads_by_name.get(part.name)
@@ -283,6 +290,8 @@ class Fetch:
             has_room &= copied.num_present == len(parts)
         if not has_room:
             return Ending.NO_ROOM
+        if len(payloads_by_name) < len(payloads):
+            return Ending.BLOCK_EXPIRED
         return Ending.COPIED if len(payloads) == len(load.parts) else Ending.BLOCK_FAILED
 
     def _copy_to_pool(self, load: Load, parts: Sequence[Part], payloads: Sequence[Payload]) -> Copied | None:
@@ -293,10 +302,12 @@ class Fetch:
 
     def _look_elsewhere(self, client: TierClient, parts: Sequence[Part]) -> None:
         """Have the next round ask the other tiers about those of the parts that this one did not deliver."""
-        for part in parts:
-            if part.state == IN_TIER and self._sources[part.name] is client:
-                self._failed_sources.setdefault(part.name, []).append(client)
-                part.mark(UNKNOWN)
+        for part in self._undelivered(client, parts):
+            self._failed_sources.setdefault(part.name, []).append(client)
+            part.mark(UNKNOWN)
+
+    def _undelivered(self, client: TierClient, parts: Sequence[Part]) -> list[Part]:
+        return [part for part in parts if part.state == IN_TIER and self._sources[part.name] is client]
 
     def _wait_for(self, client: TierClient, future: Future[T | None], *, leave_half: bool = False) -> T | None:
         """Return a call's result, or None if the tier failed or is late. It then takes no more part in this fetch."""

@@ -17,6 +17,7 @@ from typing import Any, Self
 import cbor2
 
 from ...pool.index.prefix_index import Group, PrefixIndex
+from ...pool.segments.stamp import NO_SALT
 from ...settings import Settings
 
 HEARTBEAT_SECONDS = 0.5
@@ -42,17 +43,19 @@ class FetchRequest:
     index: PrefixIndex
     may_write: bool = True  # Whether the tiers then get the blocks of this prefix that they lack.
     request: int = 0  # The number under which the engine has pinned the blocks.
+    tenant: bytes = NO_SALT
 
     def to_message(self) -> list[object]:
         """Return the request as plain data. The hashes are copied, since the engine goes on adding to its list."""
         groups = [(group.stride, group.window) for group in self.index.groups]
-        return [list(self.hashes[: self.limit]), self.start, groups, self.index.layouts, self.may_write, self.request]
+        hashes = list(self.hashes[: self.limit])
+        return [hashes, self.start, groups, self.index.layouts, self.may_write, self.request, self.tenant]
 
     @classmethod
     def from_message(cls, fields: Sequence[Any]) -> Self:
-        hashes, start, groups, layouts, may_write, request = fields
+        hashes, start, groups, layouts, *rest = fields
         index = PrefixIndex([Group(stride, window) for stride, window in groups], layouts)
-        return cls(hashes, start, len(hashes), index, may_write, request)
+        return cls(hashes, start, len(hashes), index, *rest)
 
 
 class Channel:

@@ -9,6 +9,7 @@ _TIER_COUNTERS = {
     "tier_written_bytes": "Bytes written to the tier, with headers.",
     "tier_dropped_blocks": "Blocks not written: the queue was full, the write failed, or the pool had evicted them.",
     "tier_damaged_blocks": "Blocks from the tier that failed verification.",
+    "tier_expired_blocks": "Blocks that were found in the tier after the pool's ttl, and deleted or left unread.",
     "tier_timeouts": "Requests that stopped waiting for the tier.",
     "tier_errors": "Calls to the tier that failed.",
     "tier_outages": "Times that the tier began to be skipped.",

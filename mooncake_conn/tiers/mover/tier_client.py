@@ -1,6 +1,8 @@
 """One tier as the mover's process uses it: lookups, loads, and the copy into the pool."""
 
 import contextlib
+import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
@@ -14,14 +16,17 @@ from ...pool.segments.threads import for_each
 from ...pool.slots.lease import BlockBatch, Outcome, WriteLease
 from ...pool.store import Store
 from .. import blocks
-from ..base import Tier
+from ..base import Tier, describe
 from ..blocks import Name, Payload, UnreadableError
+from ..sweep import sweep
 from .circuit_breaker import CircuitBreaker
 from .lookup_queue import LookupQueue
 from .write_queue import WriteQueue
 
 NUM_LOAD_THREADS = 4
 IN_PLACE_BATCH_BYTES = 128 << 20  # No buffer holds such a batch, so it can be large.
+MAX_SWEEP_PAUSE_SECONDS = 600
+SWEEP_SHARE = 0.02  # Of the time. A large folder is swept less often.
 
 
 class Copied(NamedTuple):
@@ -46,6 +51,8 @@ class TierClient(CircuitBreaker):
     def start(self) -> None:
         super().start()
         self.write_queue.start()
+        if self.tier.is_swept:
+            threading.Thread(target=self._keep_sweeping, daemon=True).start()
 
     def check_overdue(self) -> None:
         super().check_overdue()
@@ -102,6 +109,33 @@ class TierClient(CircuitBreaker):
             self.warn("room", "had more of a prompt than the pool had room for. If this repeats, resize the pool.")
         return Copied(outcome.num_blocks, num_new, is_unreadable)
 
+    def drop_expired(self, names: Sequence[Name]) -> None:
+        self.count(expired_blocks=len(names))
+        self._load_threads.submit(self._remove, names)
+
+    def _keep_sweeping(self) -> None:
+        ended_at = 0.0
+        seconds = 0.0  # That the last sweep took.
+        while True:
+            time.sleep(1)
+            ttl = blocks.ttl_of(self._store)
+            began_at = time.monotonic()
+            pause = max(min(ttl / 4, MAX_SWEEP_PAUSE_SECONDS), seconds / SWEEP_SHARE)
+            if ttl and self.is_live and (not ended_at or began_at >= ended_at + pause):
+                self._sweep(ttl)
+                ended_at = time.monotonic()
+                seconds = ended_at - began_at
+
+    def _sweep(self, ttl: int) -> None:
+        try:
+            num_removed = sweep(self.tier, lambda stamp: stamp.is_expired(ttl)).num_removed
+        except Exception as error:  # Client libraries raise errors of every kind.
+            self.warn("sweep", f"keeps its expired blocks, though none is served: {describe(error)}.")
+            return
+        self.count(expired_blocks=num_removed)
+        if num_removed:
+            self.write_queue.forget_seen()
+
     def _load_into_slots(self, payloads: Sequence[Payload], lease: WriteLease) -> list[int]:
         """Read the lease's blocks from the tier into their slots, and return the checksum of each."""
         slots = lease.payloads()
@@ -144,15 +178,18 @@ class TierClient(CircuitBreaker):
         return payloads if self.is_live else None
 
     def _remove_damaged(self, names: Sequence[Name]) -> None:
-        """Delete damaged blocks from the tier, so that they get written again."""
         self.count(damaged_blocks=len(names))
         self.warn(
             "damaged",
             "returned a damaged block, which counts as a miss. If this repeats, check its storage, "
             "and run `mooncake-conn check` on the hosts that write to it.",
         )
-        self.write_queue.forget_seen()
-        if self.tier.is_writable:
+        self._remove(names)
+
+    def _remove(self, names: Sequence[Name]) -> None:
+        """Delete blocks from the tier, so that they get written again."""
+        for start in range(0, len(names) if self.tier.is_writable else 0, blocks.MAX_BATCH_BLOCKS):
             # This fails on a read-only mount, which is no reason to stop reading.
             with contextlib.suppress(Exception), self.watchdog.due_in(self.tier.url.timeout):
-                self.tier.remove([name.key for name in names])
+                self.tier.remove([name.key for name in names[start : start + blocks.MAX_BATCH_BLOCKS]])
+        self.write_queue.forget_seen()

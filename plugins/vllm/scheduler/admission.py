@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 from vllm.lora.request import LoRARequest
 
-from mooncake_conn.client import ModelCache, Stats
+from mooncake_conn.client import RETAIN_PARAMETER, ModelCache, Stats, read_tenancy
 from mooncake_conn.errors import FaultLog, printable
 from mooncake_conn.weights import UnknownWeightsError
 
@@ -21,6 +21,7 @@ from .request_state import RequestState
 
 MAX_DIGEST_SECONDS = 5.0  # After this, a request no longer waits for its adapter's digest.
 NUM_MEDIA_BUCKETS = 1 << 23
+DEFAULT_HINT_SECONDS = 300  # As in vLLM's own offloading.
 
 _CLIENT_NAMED_MEDIA = (
     "A medium is not known to be named by its content, so only what comes before it is shared. Send it without a "
@@ -57,13 +58,15 @@ class Admission:
         for name in variant:
             if user_settings.effect_of(name) is None:
                 self._faults.warn(name, f"The field {name} is unknown here, so only requests that agree on it share.")
+        tenancy = read_tenancy(request.cache_salt, _retain_seconds(request), self._faults)
         state = RequestState(
             request,
             cache,
-            cache.new_prefix(variant or None),
+            cache.new_prefix(variant or None, tenancy),
             self._cache_config.hash_block_size,
             lookahead_blocks=compat.num_unhashed_lookahead_blocks(self._config),
             variant=variant,
+            tenancy=tenancy,
             max_load_tokens=self._token_limit(request, "max_load_tokens"),
             max_save_tokens=self._token_limit(request, "max_offload_tokens"),
         )
@@ -127,7 +130,7 @@ class Admission:
         for name, digest in getattr(self._config.model_config, GIVEN_SETTINGS).items():
             if user_settings.effect_of(name) == Effect.CHANGES_ADAPTERS:
                 state.variant[name] = digest
-        state.prefix = state.cache.new_prefix(state.variant)
+        state.prefix = state.cache.new_prefix(state.variant, state.tenancy)
 
     def _stop_before_client_named_media(self, state: RequestState) -> None:
         features = state.request.mm_features or ()
@@ -141,6 +144,20 @@ class Admission:
     def _restrict(self, state: RequestState, length: int, kind: str, explanation: str) -> None:
         state.max_length = max(0, min(state.max_length, length))
         self._stats.count_unshared(kind, explanation, is_partly_shared=length > 0)
+
+
+def _retain_seconds(request: Any) -> object:
+    """Return the request's own parameter, or else the time in the last of its hints for vLLM's offloading."""
+    params = request.kv_transfer_params
+    if isinstance(params, dict) and params.get(RETAIN_PARAMETER) is not None:
+        return params[RETAIN_PARAMETER]
+    for action in reversed(request.kv_hints.actions if request.kv_hints else ()):
+        match action.action_type, action.action_version.partition(".")[0], action.payload.get("ttl_s"):
+            case "cpu.retain", "1", seconds:
+                return DEFAULT_HINT_SECONDS if seconds is None else seconds
+            case "cpu.release", "1", _:
+                return 0
+    return None
 
 
 def _bucket(feature: Any) -> int:

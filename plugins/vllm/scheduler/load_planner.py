@@ -71,12 +71,12 @@ class LoadPlanner:
                 self._prefill_locks.on_admitted(state, state.request.num_computed_tokens // state.hash_block_size)
             return
         state.is_admitted = True
-        self._stats.count_asked(state.request.num_tokens - state.num_local_tokens)
+        self._stats.count_asked(state.request.num_tokens - state.num_local_tokens, state.prefix.tenant)
         cache = state.cache
         start = state.num_local_tokens // state.hash_block_size
         end = (state.num_local_tokens + num_tokens) // state.hash_block_size
         # No capacity would give a hit to a request that does not load.
-        demand = Demand(start if self._may_load(state) else state.length, state.hash_block_size)
+        demand = Demand(start if self._may_load(state) else state.length, state.hash_block_size, state.is_prefilled)
         cache.touch(state.update_prefix(), end, state.prompt_end, demand)
         self._prefill_locks.on_admitted(state, end)
         full_end = self._longest_usable_hit(state) // cache.alignment * cache.alignment
@@ -101,9 +101,10 @@ class LoadPlanner:
         # The last token of a whole hit is computed.
         most_tokens = load.state.request.num_tokens - load.state.num_local_tokens - 1
         num_tokens = max(num_tokens - compat.num_replayed_tokens(self._cache_config), 0)
-        self._stats.count_load(outcome, min(num_tokens, most_tokens))
+        self._stats.count_load(outcome, min(num_tokens, most_tokens), load.state.prefix.tenant)
 
     def on_finished(self, state: RequestState) -> None:
+        state.cache.retain(state.prefix)
         state.cache.unpin(state.prefix)
         self._siblings.forget(state)
         self._prefill_locks.on_finished(state)

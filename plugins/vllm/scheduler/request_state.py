@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from mooncake_conn.client import MAX_CHAIN_BLOCKS, ModelCache, Prefetch, Prefix
+from mooncake_conn.client import MAX_CHAIN_BLOCKS, ModelCache, Prefetch, Prefix, Tenancy
 
 from ...common.jobs import Adapter
 
@@ -20,6 +20,7 @@ class RequestState:
     hash_block_size: int
     lookahead_blocks: int = 0  # A block is named by the hash this far after its own.
     variant: dict[str, object] = field(default_factory=dict)  # What changes its KV, and is not in its hashes.
+    tenancy: Tenancy = field(default_factory=Tenancy)
     adapter: Adapter | None = None
     pending_digest: Future[str] | None = None  # Of its adapter. Until then its blocks have no names.
     digest_deadline: float = 0

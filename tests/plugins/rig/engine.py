@@ -162,7 +162,7 @@ class Engine:
         """The text logged at exactly `level`, such as "WARNING", by loggers whose name contains `logger`."""
         return [r.getMessage() for r in self.logs if logger in r.name and level in (None, r.levelname)]
 
-    def add(self, tokens, max_tokens=1, *, salt=None, lora=None, media=(), embeddings=None, **sampling):
+    def add(self, tokens, max_tokens=1, *, salt=None, lora=None, media=(), embeddings=None, hints=None, **sampling):
         """Queues a request. With `embeddings`, a tensor of one row per token, `tokens` is None."""
         seed = digest(self.options.weights, salt, lora and self._load_adapter(lora))
         sequence = Sequence(seed, tokens, max_tokens + NUM_SPARE_TOKENS, media, embeddings)
@@ -181,6 +181,7 @@ class Engine:
                 mm_features=features,
                 lora_request=lora,
                 cache_salt=salt,
+                kv_hints=hints,
                 trace_headers={CONTENT_MEDIA_HEADER: by_content},
                 block_hasher=self.core.request_block_hasher,
             )

@@ -116,7 +116,7 @@ void publish_slot(struct rows rows, size_t slot, uint64_t key);
 
 // segments.c: one block, between a segment and a caller's pieces.
 
-enum { KEY_BYTES = 64, NAMESPACE_BYTES = 16, MAX_HASH_BYTES = 32, MAX_AXES = 64 };
+enum { KEY_BYTES = 64, STAMP_BYTES = 56, NAMESPACE_BYTES = 16, MAX_HASH_BYTES = 32, MAX_AXES = 64 };
 
 // An array, as equal runs of adjacent bytes. The axes are those outside a run.
 struct piece {
@@ -140,5 +140,5 @@ struct block {
 };
 
 bool read_block(const struct directory *directory, struct block *block, bool verify, size_t max_mappings);
-// Return zero or an errno.
-int write_block(int fd, const struct block *block, uint64_t nonce, size_t max_mappings);
+// `stamp` is the header from its nonce on. Return zero or an errno.
+int write_block(int fd, const struct block *block, const uint8_t *stamp, size_t max_mappings);

@@ -279,14 +279,14 @@ static struct slot *parse_slots(PyObject *fds, PyObject *numbers, size_t count) 
 struct writing {
     struct blocks blocks;
     struct slot *slots; // Each with the number of kept mappings below which it is mapped.
-    unsigned long long nonce;
+    const uint8_t *stamp;
     atomic_int error;
 };
 
 static bool write_one(void *context, size_t index) {
     struct writing *writing = context;
     struct slot slot = writing->slots[index];
-    int error = write_block(slot.fd, &writing->blocks.each[index], writing->nonce, slot.number);
+    int error = write_block(slot.fd, &writing->blocks.each[index], writing->stamp, slot.number);
     if (error)
         writing->error = error;
     return !error;
@@ -296,12 +296,14 @@ static PyObject *write_blocks(PyObject *module, PyObject *arguments) {
     struct writing writing = {.error = ENOMEM};
     struct blocks *blocks = &writing.blocks;
     const uint8_t *namespace;
-    Py_ssize_t namespace_bytes;
+    Py_ssize_t namespace_bytes, stamp_bytes;
     PyObject *fds, *hashes, *sizes, *buffers, *rows, *limits, *result = NULL;
-    if (!PyArg_ParseTuple(arguments, "O!y#O!O!O!OKO!", &PyList_Type, &fds, &namespace, &namespace_bytes, &PyList_Type,
-                          &hashes, &PyList_Type, &sizes, &PyList_Type, &buffers, &rows, &writing.nonce, &PyList_Type,
-                          &limits))
+    if (!PyArg_ParseTuple(arguments, "O!y#O!O!O!Oy#O!", &PyList_Type, &fds, &namespace, &namespace_bytes, &PyList_Type,
+                          &hashes, &PyList_Type, &sizes, &PyList_Type, &buffers, &rows, &writing.stamp, &stamp_bytes,
+                          &PyList_Type, &limits))
         return NULL;
+    if (stamp_bytes != STAMP_BYTES)
+        return PyErr_Format(PyExc_ValueError, "A stamp has %d bytes.", STAMP_BYTES);
     if (hold_blocks(blocks, namespace, namespace_bytes, hashes, sizes, buffers, rows, PyBUF_STRIDED_RO))
         writing.slots = parse_slots(fds, limits, blocks->count);
     if (writing.slots) {
@@ -342,6 +344,39 @@ static PyObject *allocate(PyObject *module, PyObject *arguments) {
     retake_gil(thread);
     PyMem_Free(slots);
     return PyLong_FromSize_t(count);
+}
+
+// Leave the bytes that were freed in the slot's number, or a negated errno.
+static bool truncate_one(void *context, size_t index) {
+    struct slot *slot = (struct slot *)context + index;
+    struct stat status;
+    if (fstat(slot->fd, &status) || ftruncate(slot->fd, 0)) {
+        slot->number = -errno;
+        return false;
+    }
+    drop_mapping(status.st_dev, status.st_ino);
+    slot->number = status.st_blocks * 512;
+    return true;
+}
+
+static PyObject *truncate_files(PyObject *module, PyObject *arguments) {
+    PyObject *fds;
+    if (!PyArg_ParseTuple(arguments, "O!", &PyList_Type, &fds))
+        return NULL;
+    size_t count = PyList_Size(fds);
+    struct slot *slots = parse_slots(fds, fds, count);
+    if (!slots)
+        return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    size_t num_done = for_each(truncate_one, slots, count, 0);
+    retake_gil(thread);
+    size_t num_bytes = 0;
+    for (size_t i = 0; i < num_done; i++)
+        num_bytes += slots[i].number;
+    int error = num_done < count ? -slots[num_done].number : 0;
+    PyMem_Free(slots);
+    errno = error;
+    return error ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromSize_t(num_bytes);
 }
 
 static PyObject *lock_slots(PyObject *module, PyObject *arguments) {
@@ -633,6 +668,7 @@ static PyMethodDef functions[] = {
     {"read_blocks", read_blocks, METH_VARARGS, NULL},
     {"write_blocks", write_blocks, METH_VARARGS, NULL},
     {"allocate", allocate, METH_VARARGS, NULL},
+    {"truncate", truncate_files, METH_VARARGS, NULL},
     {"lock_slots", lock_slots, METH_VARARGS, NULL},
     {"unlink_names", unlink_names, METH_VARARGS, NULL},
     {"link_names", link_names, METH_VARARGS, NULL},

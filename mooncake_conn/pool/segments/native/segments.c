@@ -22,7 +22,7 @@ struct header {
     struct key key;
     uint64_t payload_bytes;
     uint64_t nonce;
-    uint8_t unused[48];
+    uint8_t stamp[STAMP_BYTES - sizeof(uint64_t)];
 };
 
 struct trailer {
@@ -103,6 +103,14 @@ static void gather(struct cursor *cursor, struct hasher *hasher, uint8_t *to, si
 static size_t slot_bytes(size_t payload_bytes) {
     size_t page = getpagesize();
     return (sizeof(struct header) + payload_bytes + sizeof(struct trailer) + page - 1) / page * page;
+}
+
+// Writers zero the padding, since the slot's last block may have been longer, and another tenant's.
+static uint8_t zeros[64 << 10]; // The largest page.
+
+static size_t padding_bytes(size_t payload_bytes) {
+    size_t content_bytes = sizeof(struct header) + payload_bytes + sizeof(struct trailer);
+    return smaller(slot_bytes(payload_bytes) - content_bytes, sizeof zeros);
 }
 
 static struct key key_of(const struct block *block) {
@@ -195,8 +203,10 @@ static void write_to_mapping(uint8_t *segment, const struct header *header, stru
     memcpy(segment, &header->key, KEY_BYTES);
     gather(cursor, hasher, segment + sizeof *header, header->payload_bytes);
     struct trailer trailer = {hasher_finish(hasher), header->nonce};
+    uint8_t *end = segment + sizeof *header + header->payload_bytes;
+    copy_and_hash(NULL, end + sizeof trailer, zeros, padding_bytes(header->payload_bytes));
     fence_stores();
-    memcpy(segment + sizeof *header + header->payload_bytes, &trailer, sizeof trailer);
+    memcpy(end, &trailer, sizeof trailer);
 }
 
 static int write_exactly(int fd, const struct iovec *runs, int num_runs, size_t length, size_t offset) {
@@ -228,16 +238,18 @@ static int write_to_descriptor(int fd, struct header *header, struct cursor *cur
         start = offset;
     }
     struct trailer trailer = {hasher_finish(hasher), header->nonce};
-    return write_exactly(fd, &(struct iovec){&trailer, sizeof trailer}, 1, sizeof trailer, end);
+    struct iovec last[] = {{&trailer, sizeof trailer}, {zeros, padding_bytes(header->payload_bytes)}};
+    return write_exactly(fd, last, 2, last[0].iov_len + last[1].iov_len, end);
 }
 
-int write_block(int fd, const struct block *block, uint64_t nonce, size_t max_mappings) {
+int write_block(int fd, const struct block *block, const uint8_t *stamp, size_t max_mappings) {
     struct stat status;
     if (fstat(fd, &status))
         return errno;
     if (!is_allocated(&status, slot_bytes(block->size)))
         return EIO; // Something that ignores the lock has changed the file.
-    struct header header = {key_of(block), block->size, nonce, {0}};
+    struct header header = {key_of(block), block->size, 0, {0}};
+    memcpy((uint8_t *)&header + sizeof header - STAMP_BYTES, stamp, STAMP_BYTES);
     struct hasher hasher;
     start_checksum(&hasher, &header.key, block->size);
     struct cursor cursor;
