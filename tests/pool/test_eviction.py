@@ -294,3 +294,11 @@ def test_a_put_gets_in_though_another_chain_was_read_since_its_get(open_pool):
     put(pool, chain("old", 8))
     assert [get(pool, chain("new", 4)), get(pool, chain("old", 8))] == [0, 8]
     assert put(pool, chain("new", 4)) == get(pool, chain("new", 4)) == 4
+
+
+def test_a_new_working_set_replaces_one_that_only_just_fitted(open_pool):
+    pool = open_pool(room_for(2050, 1, 4096))
+    for name in range(3):
+        chains = [chain(f"{name} {number}", 500) for number in range(4)]
+        assert [put(pool, hashes, 1) for hashes in chains] == [500] * 4
+        assert [get(pool, hashes, 1) for hashes in 15 * chains] == [500] * 60

@@ -52,6 +52,7 @@ class Chain:
         self._model_key = namespace_key(model)
         self._marks = b""  # Of the blocks that the history has. Later ones are like the last.
         self._num_returned = 0  # The leading blocks that an earlier request had.
+        self._lead = 0.0  # How many more of them hit density would have held than LRU.
         self._generation: int | None = None
         self._tick = 0
         self._num_evictions = 0  # The pool's count when the chain got its tick.
@@ -120,7 +121,9 @@ class Chain:
         self._marks += added
 
     def count_hit(self, policy: Policy, num_blocks: int, *, is_handoff: bool = False) -> bool:
-        """Credit the tenant if the request has returned. Return whether it hit more than the history still knew."""
+        """Call this after `record`. Return whether the request hit more than the history still knew."""
+        policy.density.note_lead(self._lead, is_whole_hit=num_blocks >= self._num_returned)
+        self._lead = 0
         had_forgotten = num_blocks > self._num_returned
         self._num_returned = max(self._num_returned, num_blocks)
         if self._num_returned and not is_handoff:
@@ -226,14 +229,14 @@ class Chain:
         """Count the blocks that have returned, and return their new marks."""
         first_asked = demand.start - len(self._marks) if demand else MAX_CHAIN_BLOCKS
         marks = bytearray()
-        lead = 0.0
         # Runs that differ only in their flags are counted together.
         for (age, old_mark), group in itertools.groupby(runs, lambda run: (run.age, run.mark % LATE)):
             old_class = min(old_mark & CLASS_MASK, NUM_CLASSES - 1)
             stop = max(run.stop for run in group)
             num_blocks = stop - len(marks)
             num_asked = min(max(stop - first_asked, 0), num_blocks)
-            lead += density.note_return(old_class, age, num_blocks, num_asked, demand.block_tokens if demand else 0)
+            block_tokens = demand.block_tokens if demand else 0
+            self._lead += density.note_return(old_class, age, num_blocks, num_asked, block_tokens)
             mark = next_class(old_class, age, density["log_gap"])
             density.note_use(mark, num_blocks)
             old_request = self.request - age
@@ -242,7 +245,6 @@ class Chain:
             marks += bytes([mark]) * num_blocks
         for run in [run for run in runs if run.mark & FORK][:MAX_KEPT_FORKS]:
             marks[run.stop - 1] |= FORK
-        density.note_lead(lead)
         return marks
 
     def _pack(self, positions: Integers) -> Integers:

@@ -165,7 +165,9 @@ class HitDensity:
         self.add("known_tokens", num_tokens)
         return float(num_asked * (by_density[OWN_SIZE] - by_lru[OWN_SIZE]))
 
-    def note_lead(self, num_blocks: float) -> None:
+    def note_lead(self, num_blocks: float, *, is_whole_hit: bool) -> None:
+        if is_whole_hit and not self["is_leading"]:
+            num_blocks = min(num_blocks, 0)  # LRU has just hit, whatever the sample says.
         change = (num_blocks - HANDICAP * abs(num_blocks)) / max(self["request_blocks"], 1)
         lead = min(max(self["lead"] + change, 0), MAX_LEAD)
         self._arrays["lead"][0] = lead
