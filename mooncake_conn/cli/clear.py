@@ -89,7 +89,10 @@ def _ask(options: Namespace, settings: Settings, plan: _Plan) -> None:
     if options.tiers:
         plan.urls += recorded_tiers(records)
         if not plan.urls:
-            raise CommandError(f"No engine has recorded a tier for {plan.title}. Name one with --tier URL.")
+            raise CommandError(
+                f"No engine has recorded a tier for {plan.title}, so nothing was changed. "
+                "Name one with --tier URL, or leave out --tiers."
+            )
     plan.has_other_tiers = not plan.urls and any(record.engine.get("tiers") for record in records)
     plan.urls = announce_clearing(plan.urls, _describe(plan))
     amount = f"{counted(num_blocks, 'block')} ({format_size(num_bytes)})"

@@ -143,7 +143,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_tenant_options(add: Callable[..., object]) -> None:
-    add("--salt", help="only the tenant with this cache_salt; - reads it from standard input, out of the sight of ps")
+    add("--salt", action="append", help="only the tenant with this cache_salt; - reads it from standard input")
     add("--no-salt", dest="tenant", action="store_const", const=NO_SALT, help="only the requests with no cache_salt")
     add("--unowned", dest="tenant", action="store_const", const=UNKNOWN_TENANT, help="only blocks of older releases")
 

@@ -15,7 +15,7 @@ from ..pool.segments.limits import resolve_capacity, tightest_limit
 from ..pool.slots.allocator import Slots
 from ..settings import MAX_CAPACITY_BYTES, MIN_CAPACITY_BYTES, Settings, format_duration, format_size
 from .inspect import attached
-from .output import conclude, counted, progress_bar, warn
+from .output import CommandError, conclude, counted, progress_bar, warn
 
 MAX_SHOWN_PROBLEMS = 20
 
@@ -116,6 +116,8 @@ def resize(options: Namespace, settings: Settings) -> int:
 
 def ttl(options: Namespace, settings: Settings) -> int:
     seconds = Settings.parse({"ttl": " ".join(options.time)}).ttl
+    if options.time[-1][-1:].isdigit():  # Taking a forgotten h for seconds would empty the pool.
+        raise CommandError("Give the time a unit, as in 90s, 30m, 1h or 7d.")
     with attached(settings, may_change=True) as (_, slots):
         header = slots.table.header
         before = slots.table.ttl

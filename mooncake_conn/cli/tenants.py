@@ -25,7 +25,9 @@ def chosen_tenant(options: Namespace) -> bytes | None:
     if options.salt is None:
         tenant: bytes | None = options.tenant
         return tenant
-    salt = options.salt
+    salt, *others = options.salt
+    if others:
+        raise CommandError("Give one --salt, and run the command once for each tenant.")
     if salt == "-":
         salt = getpass("Salt: ") if sys.stdin.isatty() else sys.stdin.readline(MAX_SALT_LENGTH).rstrip("\r\n")
     if not salt:  # More often an unset variable than a wish.
@@ -79,6 +81,9 @@ def read_tenants(pool: Table, models: Sequence[Model], chosen: bytes | None) -> 
 def draw_tenants(pool: dict[str, Any], *, is_chosen: bool) -> Iterator[RenderableType]:
     tenants = pool["tenants"][:MAX_SHOWN_TENANTS]
     if not is_chosen and all(each["id"] in ("no salt", "unowned") for each in tenants):
+        return
+    if is_chosen and not (tenants[0]["blocks"] or tenants[0]["asked_tokens"]):
+        yield from ("", "That tenant has no blocks and no requests in this pool.")
         return
     rows = []
     for each in tenants:

@@ -85,6 +85,8 @@ class Prefix:
                 head_end = self._fresh_end(table, end)
                 self._touched_end = 0
             self._let_go(table, end, prompt_end)
+        if self._chain.must_outrun_expiry(table):
+            head_end = self._touched_end = 0
         self._touch(table, end, prompt_end, head_end)
 
     def touch_tail(self, table: Table, end: int) -> None:

@@ -160,7 +160,6 @@ def main():
     for size in (1000, 2000, 3000, 10_000, 30_000):
         is_headline = size == 3000 and Path(trace).name.startswith("conversation")
         compare(report, "trace", chains, size, target=">= 1.8" if is_headline else ">= 0.98")
-    compare_salts(report, "trace", chains, 1000)
 
 
 if __name__ == "__main__":

@@ -147,7 +147,7 @@ def slowest_victim(num_rows, num_tenants=0):
             rows.priority[:] += RETURNED << POSITION_BITS
             rows.owner[:] = 1 + rows.tick % num_tenants
             for owner in np.random.default_rng(0).zipf(1.5, 2000) % num_tenants:
-                policy.tenants.note_hit(1 + int(owner))
+                policy.tenants.note_hit(1 + int(owner), 0, is_regular=True)
         candidates = Victims(policy).candidates(MAX_TICK)
         return max(seconds(lambda: table.uncharge(next(candidates)[0])) for _ in range(4096))
 

@@ -54,6 +54,7 @@ def test_clear_removes_one_tenants_bytes_and_no_others(cli, shared, pool_dir):
 def test_a_salt_can_come_from_standard_input_and_is_never_empty(cli, shared):
     assert "--no-salt" in cli.error("clear", "--yes", "--salt", "")
     assert "--no-salt" in cli.error("clear", "--yes", "--salt", "-", text="")
+    assert "one --salt" in cli.error(*ERASE, "--salt", "theirs")
     assert cli.json("clear", "--yes", "--salt", "-", text=f"{SALT}\r\n")["blocks"] == 70
     assert held(shared) == [0, 4, 3]
 
@@ -142,6 +143,7 @@ def test_status_shows_the_largest_tenants_or_one(cli, shared, join):
     assert f"{ours} 1.37 MiB 70 750 75.0%" in " ".join(out.split())
     assert theirs not in out and "secret" not in out
     assert theirs in cli("status")
+    assert "has no blocks and no requests" in cli("status", "--salt", "thiers")
 
 
 def test_ttl_changes_a_live_pool(cli, shared, pool_dir):
@@ -154,3 +156,4 @@ def test_ttl_changes_a_live_pool(cli, shared, pool_dir):
     rows.used[70:77] -= 7200
     assert held(shared) == [0, 4, 3]
     assert "use a time such as" in cli.error("ttl", "soon")
+    assert "a unit" in cli.error("ttl", "1")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.plugins.rig import HASHES_LOOKAHEAD, LAYOUTS, SHAPES, Layer, prompt
+from tests.plugins.rig import HASHES_LOOKAHEAD, LAYOUTS, RELEASE, SHAPES, Layer, prompt
 from tests.plugins.support import assert_serves_without_the_cache, counts, faults, hit, segments, serve
 
 ALL_FULL = ("full", "mla", "mixed_heads", "padded", "shared_kv")
@@ -113,6 +113,7 @@ def test_one_groups_lost_block_recomputes_that_request_alone(make_engine, either
     assert hit(first, prompts[1]) == 64
 
 
+@pytest.mark.skipif(RELEASE >= 36, reason="vLLM refuses this option for recurrent layers")
 def test_a_recurrent_model_hits_each_state_that_vllm_keeps(make_engine):
     options = {"shape": "hybrid", "max_batch_tokens": 32, "engine_args": {"prefix_cache_retention_interval": 32}}
     first, second = make_engine(**options), make_engine(**options)

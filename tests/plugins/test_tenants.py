@@ -91,6 +91,32 @@ def test_no_client_fills_the_pool_with_retained_blocks(engine):
     assert [hit(engine, each) for each in 2 * sessions] == [0, 0, HIT, HIT]
 
 
+def test_many_salts_with_shares_retain_no_more_than_half_of_the_pool(make_engine):
+    engine = make_engine(pool_of(4 * NUM_BLOCKS))
+    for salt in "abcdefgh":
+        assert [hit(engine, prompt(17), salt=salt) for _ in range(2)] == [0, 16]
+    for salt in "abcdefgh":
+        flood(engine, salt, times=1, **retain(3600))
+    sessions = [prompt(130, next(_seeds)) for _ in range(6)]
+    hits = [hit(engine, each, salt="team") for each in 3 * sessions]
+    assert hits[-6:] == [HIT] * 6
+
+
+def test_a_first_turn_is_retained_through_another_tenants_retained_flood(engine):
+    serve(engine, SESSION, salt="new here", **retain(600))
+    flood(engine, "loud", **retain(600))
+    assert hit(engine, SESSION, salt="new here") == HIT
+
+
+def test_a_request_that_runs_for_longer_than_the_ttl_keeps_its_prompt(make_engine, skip_time):
+    engine = make_engine({"ttl": "5m"})
+    result = engine.add(SESSION, 100)
+    while engine.has_work:
+        engine.step()
+        skip_time(4)
+    assert hit(engine, SESSION + result.tokens) == 224
+
+
 @pytest.mark.parametrize("value", [-1, "60", True, [60], float("nan")], ids=repr)
 def test_a_wrong_time_is_ignored_with_one_warning(engine, value):
     assert [hit(engine, SESSION, **retain(value)) for _ in range(2)] == [0, HIT]

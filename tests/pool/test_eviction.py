@@ -10,6 +10,7 @@ from mooncake_conn.pool.eviction import hit_density, victims
 from mooncake_conn.pool.eviction.chain import Chain
 from mooncake_conn.pool.eviction.hit_density import STATE
 from mooncake_conn.pool.eviction.policy import NUM_PINS, Priorities
+from mooncake_conn.pool.eviction.tenants import TENANTS
 from mooncake_conn.pool.index import doubling
 from mooncake_conn.pool.index.table import FIELDS_BYTES, HEADER_BYTES, Field
 from mooncake_conn.pool.slots import lease
@@ -302,3 +303,7 @@ def test_a_new_working_set_replaces_one_that_only_just_fitted(open_pool):
         chains = [chain(f"{name} {number}", 500) for number in range(4)]
         assert [put(pool, hashes, 1) for hashes in chains] == [500] * 4
         assert [get(pool, hashes, 1) for hashes in 15 * chains] == [500] * 60
+
+
+def test_the_states_of_eviction_fit_side_by_side_in_the_header():
+    assert 8 * (max(Field) + 1) <= FIELDS_BYTES <= HEADER_BYTES - STATE.itemsize - TENANTS.itemsize - 8 * NUM_PINS

@@ -106,6 +106,23 @@ def test_tenants_of_long_ago_leave_their_places_to_new_ones(traffic, skip_time):
     assert traffic.send("quiet", span(99, 50)) == 50
 
 
+def test_new_salts_that_each_hit_once_leave_a_regular_tenant_its_share(traffic):
+    assert [traffic.send("quiet", span(1, 40)) for _ in range(3)] == [0, 40, 40]
+    for _ in range(500):
+        blocks = traffic.new(4)
+        assert [traffic.send(str(blocks[0]), blocks) for _ in range(2)] == [0, 4]
+    assert traffic.send("quiet", span(1, 40)) == 40
+
+
+@pytest.mark.parametrize("num_teams", [31, 32, 40])
+def test_a_full_list_of_teams_keeps_its_shares(traffic, num_teams):
+    teams = range(1, num_teams + 1)
+    for _, team in itertools.product(range(10), teams):
+        traffic.send(str(team), span(team, 3))
+    traffic.flood()
+    assert sum(traffic.send(str(team), span(team, 3)) for team in teams) >= 3 * 31
+
+
 def test_a_salt_for_each_user_hits_as_often_as_none(pool_dir):
     requests = short_agents(np.random.default_rng(0))[:1500]
     hits = []

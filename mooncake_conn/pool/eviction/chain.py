@@ -10,7 +10,7 @@ import numpy as np
 from ..index.table import MIN_SLOTS, Field, Integers, Keys, Table, hash_keys, namespace_key
 from ..segments.stamp import NO_SALT
 from . import history
-from .hit_density import CLASS_MASK, FIRST_REQUEST, NUM_CLASSES, HitDensity, next_class
+from .hit_density import CLASS_MASK, FIRST_REQUEST, NUM_CLASSES, SECOND_REQUEST, HitDensity, next_class
 from .policy import MAX_CHAIN_BLOCKS, REQUEST_SHIFT, RETURNED, SHARED, Policy, Priorities, pack
 
 RENEWAL_SHARE = 1 / 32  # Of the table's rows, which are evicted before a running request's blocks get a new tick.
@@ -56,6 +56,7 @@ class Chain:
         self._generation: int | None = None
         self._tick = 0
         self._num_evictions = 0  # The pool's count when the chain got its tick.
+        self._renewed_at = time.time()
         self._pin: tuple[int, int] | None = None  # The pinned request, and the pin's place.
 
     def follow(self, hashes: Sequence[bytes]) -> None:
@@ -127,7 +128,9 @@ class Chain:
         had_forgotten = num_blocks > self._num_returned
         self._num_returned = max(self._num_returned, num_blocks)
         if self._num_returned and not is_handoff:
-            policy.tenants.note_hit(policy.table.owner_of(self.tenant))
+            pool_share = self._num_returned * policy.density["block_bytes"] / policy.table.capacity
+            is_regular = self._marks[0] & CLASS_MASK > SECOND_REQUEST
+            policy.tenants.note_hit(policy.table.owner_of(self.tenant), pool_share, is_regular=is_regular)
         return had_forgotten
 
     @property
@@ -155,6 +158,14 @@ class Chain:
         """Take the clock's present tick. The blocks get it when they are refreshed."""
         self._tick = table.header[Field.CLOCK]
         self._num_evictions = table.header[Field.EVICTIONS]
+
+    def must_outrun_expiry(self, table: Table) -> bool:
+        """Return true now and then, so that a request which runs for long refreshes its head before that expires."""
+        now = time.time()
+        is_due = 0 < table.ttl / 4 < now - self._renewed_at
+        if is_due:
+            self._renewed_at = now
+        return is_due
 
     def has_aged(self, table: Table) -> bool:
         """Return whether so much has happened in the pool that a running request should be renewed.

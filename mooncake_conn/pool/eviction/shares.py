@@ -18,6 +18,7 @@ from .tenants import RECENT_MINUTES
 
 MAX_RETAIN_SECONDS = 3600  # As for vLLM's own hints.
 NEW_PER_RETURNED = 2  # A tenant keeps so many new blocks for each that has returned, for its sessions' last turns.
+MIN_NEW_SHARE = 1 / 8  # And at least so much of its share.
 SHARED_OUT = 31 / 32  # The rest is never kept, so that there is always a batch of plain victims.
 
 Mask = NDArray[np.bool_]
@@ -40,11 +41,13 @@ class Shares:
         rows = table.rows
         self._table = table
         self._now = int(time.time())
-        self._owners, min_shares = policy.tenants.with_shares()
+        owners = policy.tenants.with_shares()
+        has_retained = table.header[Field.RETAINED_UNTIL] > self._now
+        self._owners = np.union1d(owners, self._heavy_retainers(sample)) if has_retained else np.sort(owners)
         self._others = len(self._owners)  # The number of their group.
         self._writer = None if writer == NO_OWNER else self._groups_of(np.array([writer], np.uint32)).item()
         self._is_alone = not self._others or (self._others == 1 and not self._writer and self._has_only_first(sample))
-        self._is_needed = not self._is_alone or table.header[Field.RETAINED_UNTIL] > self._now
+        self._is_needed = not self._is_alone or has_retained
         if not self._is_needed:
             return
         blocks = self._read(sample, slice(None), policy.ranks(rows.priority[sample].copy(), rows.tick[sample]))
@@ -55,15 +58,15 @@ class Shares:
         is_sharing[self._others] = self._sum(blocks.is_recent)[self._others] > 0
         if self._writer is not None:
             is_sharing[self._writer] = True
-        num_sharing = int(is_sharing.sum())
         shared_bytes = table.header[Field.CHARGED] * SHARED_OUT
-        shares = np.full(len(is_sharing), shared_bytes / max(num_sharing, min_shares))
-        # The others have what is left, but at most half, so that no client can fill the pool with retained blocks.
-        shares[self._others] = np.clip(shared_bytes - shares[:-1] @ is_sharing[:-1], 0, shared_bytes / 2)
-        self._min_retained = self._cutoffs(blocks.ranks, blocks.is_retained, shares)
-        self._min_new = self._cutoffs(
-            blocks.ranks, blocks.is_recent & ~blocks.has_returned, NEW_PER_RETURNED * returned_bytes
+        shares = np.full(len(is_sharing), shared_bytes / max(int(is_sharing.sum()), 2))
+        # All together retain half of the pool at most, however many salts a client uses.
+        num_retaining = max(int(np.count_nonzero(self._sum(blocks.is_retained))), 1)
+        self._min_retained = self._cutoffs(
+            blocks.ranks, blocks.is_retained, shares.clip(0, shared_bytes / 2 / num_retaining)
         )
+        new_bytes = np.maximum(NEW_PER_RETURNED * returned_bytes, MIN_NEW_SHARE * shares)
+        self._min_new = self._cutoffs(blocks.ranks, blocks.is_recent & ~blocks.has_returned, new_bytes)
         self._min_kept = self._cutoffs(*self._claims(blocks), shares)
 
     def adjust(self, span: slice, chosen: Mask, ranks: Integers) -> tuple[Integers, Mask | slice]:
@@ -94,6 +97,14 @@ class Shares:
     def _groups_of(self, owners: NDArray[np.uint32]) -> Integers:
         places = self._owners.searchsorted(owners)
         return np.where(np.append(self._owners, np.uint32(0))[places] == owners, places, self._others)
+
+    def _heavy_retainers(self, sample: slice) -> NDArray[np.uint32]:
+        """One that retains a quarter of the pool is a group, hits or not, so that it cannot crowd out the others."""
+        rows = self._table.rows
+        sizes = rows.size[sample] * (rows.used[sample].astype(np.int64) + rows.retained[sample] > self._now)
+        sizes *= rows.retained[sample] > 0
+        owners, which = np.unique(rows.owner[sample], return_inverse=True)
+        return owners[4 * sample.step * np.bincount(which, sizes) > self._table.header[Field.CHARGED]]
 
     def _has_only_first(self, sample: slice) -> bool:
         owners = self._table.rows.owner[sample]
