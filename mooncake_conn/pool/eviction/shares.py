@@ -104,7 +104,8 @@ class Shares:
         sizes = rows.size[sample] * (rows.used[sample].astype(np.int64) + rows.retained[sample] > self._now)
         sizes *= rows.retained[sample] > 0
         owners, which = np.unique(rows.owner[sample], return_inverse=True)
-        return owners[4 * sample.step * np.bincount(which, sizes) > self._table.header[Field.CHARGED]]
+        is_heavy = 4 * sample.step * np.bincount(which, sizes) > self._table.header[Field.CHARGED]
+        return owners.compress(is_heavy)
 
     def _has_only_first(self, sample: slice) -> bool:
         owners = self._table.rows.owner[sample]
