@@ -10,6 +10,7 @@ import pytest
 import xxhash
 
 from mooncake_conn.pool.index.prefix_index import Group
+from mooncake_conn.pool.segments.stamp import NO_SALT
 from mooncake_conn.settings import parse_tier
 from mooncake_conn.tiers import Context, blocks
 from mooncake_conn.tiers.backends.folder import FolderTier
@@ -40,7 +41,7 @@ def test_a_new_block_has_the_documented_layout():
         with blocks.lend(pool.store, Name(NAMESPACE, HASHES[1])) as view:
             stored = bytes(view)
     assert stored[:72] == b"MCKVBLCK" + struct.pack("<II16s32sQ", 1, 16, NAMESPACE, HASHES[1], 100)
-    assert len(stored) == 128 + 100 + 16 and stored[80:128] == bytes(48)
+    assert len(stored) == 128 + 100 + 16 and stored[80:104] == b"MCKVOWNR" + NO_SALT
     checksum = xxhash.xxh3_64_intdigest(stored[128:228], seed=xxhash.xxh3_64_intdigest(stored[:64]))
     assert stored[228:236] == checksum.to_bytes(8, "little")
 
