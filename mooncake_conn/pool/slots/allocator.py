@@ -158,7 +158,8 @@ class Slots:
         """Clear the rows of locked slots, and then delete the names of their blocks."""
         rows = self.table.rows
         rows.unindex(np.array([locked.slot for locked in locked_slots], np.int64))
-        self.table.header[Field.RECORD_CHANGES] += sum(rows.is_record.item(locked.slot) for locked in locked_slots)
+        if any(rows.is_record.item(locked.slot) for locked in locked_slots):
+            self.table.header[Field.RECORD_CHANGES] += 1
         named = [locked for locked in locked_slots if rows.hash_bytes.item(locked.slot)]
         names = [block_name(*rows.label_of(locked.slot)) for locked in named]
         syscalls.unlink_names(self.directory, names, [locked.file for locked in named])
