@@ -66,7 +66,7 @@ class SimulatedPool:
         rows.tick[slots] = tick
         if len(slots) < count:
             for slot, version in self._victims.candidates(tick, count - len(slots), owner):
-                if rows.version(slot) == version and rows.tick.item(slot) < tick:
+                if rows.is_unused(slot, version, tick):
                     rows.key[slot] = 0
                     rows.tick[slot] = tick
                     slots.append(slot)

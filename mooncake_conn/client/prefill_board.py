@@ -1,9 +1,11 @@
 """Shows all engines on a pool who is about to store a block, and whether that engine still runs.
 
-Both are fcntl locks on bytes far past the end of the pool's table. So they take no memory, and Linux releases them when
+Both are fcntl locks on bytes past the end of the pool's files. So they take no memory, and Linux releases them when
 their process dies. Linux also reports the length of a lock that is in the way, and we use it to carry a number: a
 block's lock tells its holder's seat, which is a number for that engine, and a seat's lock counts its heartbeats.
 The locks are only hints. If they are lost, two engines compute the same blocks.
+
+Linux searches all of a file's locks at each call, so the blocks' locks are spread over many empty files.
 """
 
 import contextlib
@@ -17,7 +19,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from ..pool.index.table import Field, lock_key
-from ..pool.segments.directory import TABLE_NAME
+from ..pool.segments.directory import LOCK_NAMES, TABLE_NAME
 from ..pool.segments.file import File
 from ..pool.store import Store
 
@@ -27,7 +29,6 @@ STOPPED_AFTER_SECONDS = 1.5
 _NUM_SEATS = 1 << 12
 _FIRST_SEAT_BYTE = 5 << 60
 _SEAT_BYTES = 1 << 40
-_FIRST_BLOCK_BYTE = 6 << 60
 _BLOCK_BYTES = 2 * _NUM_SEATS  # The gap keeps the kernel from merging neighbours.
 _KEY_BITS = 48
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
@@ -56,7 +57,8 @@ class PrefillBoard:
         self._generation: int | None = None
         self._secret = 0
         self._seat: _Seat | None = None
-        self._num_holds: Counter[int] = Counter()  # By each lock's first byte.
+        self._files: list[File] = []
+        self._num_holds: Counter[tuple[File, int]] = Counter()  # By each lock's file and first byte.
         self._heartbeats: dict[int, _Heartbeat] = {}  # By seat.
 
     def attach(self) -> None:
@@ -64,35 +66,38 @@ class PrefillBoard:
         with self._store.attempt() as slots:
             if slots and slots.table.generation != self._generation:
                 self.close()
+                for name in LOCK_NAMES:
+                    self._files.append(slots.directory.open(name, create=True))
                 self._seat = _Seat.take(slots.directory.open(TABLE_NAME))
                 self._generation = slots.table.generation
                 self._secret = slots.table.header[Field.SECRET]
 
     def take(self, name: bytes) -> bool:
         """Lock a block, and return whether that worked."""
-        start = self._block_byte(name)
         if not self._seat:
             return False
-        if start not in self._num_holds and not self._seat.lock(start, self._seat.number + 1):
+        place = self._place_of(name)
+        if place not in self._num_holds and not _lock(*place, self._seat.number + 1):
             return False
-        self._num_holds[start] += 1
+        self._num_holds[place] += 1
         return True
 
     def release(self, name: bytes) -> None:
-        start = self._block_byte(name)
-        self._num_holds[start] -= 1
-        if self._num_holds[start] <= 0:
-            del self._num_holds[start]
-            if self._seat:
-                self._seat.unlock(start, _BLOCK_BYTES)
+        if not self._seat:
+            return
+        place = self._place_of(name)
+        self._num_holds[place] -= 1
+        if self._num_holds[place] <= 0:
+            del self._num_holds[place]
+            _call(fcntl.F_OFD_SETLK, fcntl.F_UNLCK, *place, _BLOCK_BYTES)
 
     def holder(self, name: bytes) -> Holder | None:
         """Return the other engine that has locked a block, if there is one."""
-        length = self._length_of_lock(self._block_byte(name))
-        if not length:
+        length = _length_of_lock(*self._place_of(name)) if self._seat else 0
+        if not length or not self._seat:
             return None
         seat = length - 1
-        count = self._length_of_lock(_seat_byte(seat % _NUM_SEATS))
+        count = _length_of_lock(self._seat.table, _seat_byte(seat % _NUM_SEATS))
         # Clocks differ between containers, so only our own says how long the count has stood still.
         now = time.monotonic()
         if seat not in self._heartbeats or self._heartbeats[seat].number != count:
@@ -103,16 +108,15 @@ class PrefillBoard:
         """Release all locks."""
         if self._seat:
             self._seat.leave()
+        while self._files:
+            self._files.pop().close()
         self._seat = None
         self._generation = None
         self._num_holds.clear()
 
-    def _block_byte(self, name: bytes) -> int:
-        key = lock_key(self._secret, name) >> (64 - _KEY_BITS)
-        return _FIRST_BLOCK_BYTE + key * _BLOCK_BYTES
-
-    def _length_of_lock(self, byte: int) -> int:
-        return self._seat.length_of_lock(byte) if self._seat else 0
+    def _place_of(self, name: bytes) -> tuple[File, int]:
+        key = lock_key(self._secret, name)
+        return self._files[key % len(self._files)], (key >> (64 - _KEY_BITS)) * _BLOCK_BYTES
 
 
 class _Seat:
@@ -120,7 +124,7 @@ class _Seat:
 
     def __init__(self, table: File) -> None:
         self.number = 0
-        self._table = table
+        self.table = table
         self._pid = os.getpid()
         self._has_left = threading.Event()
         self._heart = threading.Thread(target=self._beat, name="mooncake-conn-heartbeat", daemon=True)
@@ -130,44 +134,44 @@ class _Seat:
         seat = cls(table)
         for _ in range(16):
             seat.number = secrets.randbelow(_NUM_SEATS)
-            if seat.lock(_seat_byte(seat.number), 1):
+            if _lock(table, _seat_byte(seat.number), 1):
                 with contextlib.suppress(RuntimeError):  # No thread can be started.
                     seat._heart.start()
                     return seat
         table.close()
         return None
 
-    def lock(self, start: int, length: int) -> bool:
-        return self._call(fcntl.F_OFD_SETLK, fcntl.F_WRLCK, start, length) is not None
-
-    def unlock(self, start: int, length: int) -> None:
-        self._call(fcntl.F_OFD_SETLK, fcntl.F_UNLCK, start, length)
-
-    def length_of_lock(self, byte: int) -> int:
-        """Return the length of another engine's lock on a byte, or 0."""
-        reply = self._call(fcntl.F_OFD_GETLK, fcntl.F_WRLCK, byte, 1)
-        if reply is None:
-            return 0
-        kind, _, _, length, _ = _FLOCK.unpack(reply)
-        return 0 if kind == fcntl.F_UNLCK else int(length)
-
     def leave(self) -> None:
         self._has_left.set()
         if self._pid == os.getpid():
             self._heart.join()  # It must not use a descriptor that has become another file's.
-        self._table.close()
+        self.table.close()
 
     def _beat(self) -> None:
         count = 1
         while not self._has_left.wait(HEARTBEAT_SECONDS):
             count += 1
-            self.lock(_seat_byte(self.number), count)
+            _lock(self.table, _seat_byte(self.number), count)
 
-    def _call(self, command: int, kind: int, start: int, length: int) -> bytes | None:
-        try:
-            return fcntl.fcntl(self._table.fd, command, _FLOCK.pack(kind, os.SEEK_SET, start, length, 0))
-        except (OSError, ValueError):  # Another engine has the lock, or this is a forked child, whose file is closed.
-            return None
+
+def _lock(file: File, start: int, length: int) -> bool:
+    return _call(fcntl.F_OFD_SETLK, fcntl.F_WRLCK, file, start, length) is not None
+
+
+def _length_of_lock(file: File, byte: int) -> int:
+    """Return the length of another engine's lock on a byte, or 0."""
+    reply = _call(fcntl.F_OFD_GETLK, fcntl.F_WRLCK, file, byte, 1)
+    if reply is None:
+        return 0
+    kind, _, _, length, _ = _FLOCK.unpack(reply)
+    return 0 if kind == fcntl.F_UNLCK else int(length)
+
+
+def _call(command: int, kind: int, file: File, start: int, length: int) -> bytes | None:
+    try:
+        return fcntl.fcntl(file.fd, command, _FLOCK.pack(kind, os.SEEK_SET, start, length, 0))
+    except (OSError, ValueError):  # Another engine has the lock, or this is a forked child, whose file is closed.
+        return None
 
 
 def _seat_byte(seat: int) -> int:

@@ -9,7 +9,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .model_cache import ModelCache
 from .prefill_rate import PrefillRate
@@ -123,6 +123,18 @@ class PrefillLock:
         if holder and not holder.is_stopped and now < wait.deadline and not self._is_stored(wait.mark):
             return True
         return self._keep_waiting(self._cache.match(self._prefix, self._start, self._limit))
+
+    @property
+    def awaited(self) -> bytes | None:
+        """The name of the last block that it waits for. Of the requests that agree on it, only one need poll."""
+        return self._name(self._wait.goal) if self._wait else None
+
+    def catch_up(self, polling: "PrefillLock") -> None:
+        """Learn what another request has seen of a wait that they shared."""
+        if self._wait and polling._wait:
+            goal = min(self._wait.goal, polling._wait.goal)
+            self._wait = replace(polling._wait, started=self._wait.started, first_end=self._wait.first_end, goal=goal)
+            self._may_wait = polling._may_wait
 
     def stop_waiting(self) -> None:
         if self._wait:
@@ -246,5 +258,6 @@ class PrefillLock:
         self._wait = None
         if wait:
             give_up = (wait.give_up or GiveUp.UNSTORED) if end < wait.goal else None
-            num_tokens = max(end - wait.first_end, 0) * self._rate.hash_block_size
+            # What a sibling has loaded meanwhile is in the engine's own cache, and was counted for that one.
+            num_tokens = max(end - max(wait.first_end, self._start), 0) * self._rate.hash_block_size
             self._stats.count_wait_ended(time.monotonic() - wait.started, num_tokens, give_up)

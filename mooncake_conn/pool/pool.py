@@ -20,6 +20,7 @@ from .admin.records import Record, has_record, write_record
 from .eviction.chain import Chain, Demand
 from .eviction.policy import MAX_CHAIN_BLOCKS
 from .index.prefix_index import Group, PrefixIndex
+from .index.steps import steps
 from .index.table import Field, hash_keys
 from .segments import segment
 from .segments.buffers import measure
@@ -245,12 +246,16 @@ class Namespace:
             chain.use(slots.table)
         num_asked = chain.num_unrecorded
         chain.record(slots.policy, segment.slot_bytes(sum(batch.sizes) // len(batch)), Demand(0, 1))
-        found = chain.refresh(slots.table, [self._digest]).tolist()
+        found = self._refresh(slots, chain)
         num_present = [*found, -1].index(-1)
         if is_new and chain.count_hit(slots.policy, num_present):
-            chain.refresh(slots.table, [self._digest])
+            self._refresh(slots, chain)
         slots.policy.density.note_hits(num_asked, max(num_present - (len(found) - num_asked), 0))
         return chain
+
+    def _refresh(self, slots: Slots, chain: Chain) -> list[int]:
+        found = (chain.refresh(slots.table, [self._digest], step) for step in steps(len(chain.keys)))
+        return [slot for some in found for slot in some.tolist()]
 
     def _note_read(self, batch: BlockBatch) -> None:
         with self._pool._open_store().attempt() as slots:

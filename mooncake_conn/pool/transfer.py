@@ -1,24 +1,24 @@
-"""Reads and writes any number of blocks, one lease after another. A fault of the host ends up as a miss."""
+"""Reads and writes blocks, in one call of the kernel or lease by lease. A fault of the host ends up as a miss."""
 
 import contextlib
 from collections.abc import Generator, Iterator
 
 from ..errors import MissReason
 from .eviction.policy import Priorities
-from .segments import copies
+from .segments import copies, kernel
 from .segments.buffers import Blocks
 from .segments.directory import UntrustedFileError
 from .segments.signals import deferred_signals
+from .slots.bulk import write_in_bulk
 from .slots.lease import (
-    MAX_LEASE_BLOCKS,
     BlockBatch,
     Outcome,
     ReadLease,
     WriteLease,
     WrongSizeError,
     explain_miss,
-    wide_lease_blocks,
 )
+from .slots.room import Room
 from .store import Store
 
 
@@ -43,10 +43,12 @@ def read(store: Store, batch: BlockBatch, blocks: Blocks) -> Outcome:
 def write(store: Store, batch: BlockBatch, blocks: Blocks, priorities: Priorities) -> Outcome:
     """Store the blocks that are missing, in order, up to the first that finds no room."""
     outcome = Outcome()
-    with writing(store, batch, priorities, outcome, wide_lease_blocks()) as leases:
-        for span, lease in leases:
-            lease.copy_from(blocks[span])
-            lease.commit()
+    with _room_for(store, batch, priorities, outcome) as room:
+        if room and not (kernel.is_native and write_in_bulk(room, batch, blocks, priorities, outcome)):
+            with contextlib.closing(_write_leases(room, batch, priorities, outcome)) as leases:
+                for span, lease in leases:
+                    lease.copy_from(blocks[span])
+                    lease.commit()
     return outcome
 
 
@@ -72,33 +74,14 @@ def reading(store: Store, batch: BlockBatch, outcome: Outcome) -> Iterator[Itera
 
 @contextlib.contextmanager
 def writing(
-    store: Store, batch: BlockBatch, priorities: Priorities, outcome: Outcome, max_blocks: int = MAX_LEASE_BLOCKS
+    store: Store, batch: BlockBatch, priorities: Priorities, outcome: Outcome
 ) -> Iterator[Iterator[tuple[slice, WriteLease]]]:
     """Yield the leases for a batch, each with its span of it, until the pool is full. They add up in `outcome`."""
-
-    def leases() -> Generator[tuple[slice, WriteLease], None, None]:
-        for span in batch.lease_spans(max_blocks):
-            if not slots or outcome.reason:
-                return
-            if outcome.num_bytes and not slots.table.is_current():
-                return  # The pool was deleted meanwhile, and no budget would count more blocks.
-            lease = WriteLease(slots, batch[span], priorities.within(span), max(len(batch) - span.stop, 0))
-            try:
-                with lease:
-                    yield span, lease
-            finally:
-                outcome.add(lease.outcome)
-
-    with deferred_signals(), store.attempt() as slots:
-        try:
-            with contextlib.closing(leases()) as opened:
-                yield opened
-        except UntrustedFileError:
-            outcome.reason = MissReason.UNTRUSTED
-            raise
-        if slots and outcome.reason == MissReason.FULL:
-            store.warn_if_oversized(slots, batch.sizes[outcome.num_blocks])
-    _conclude(outcome, batch)
+    with (
+        _room_for(store, batch, priorities, outcome) as room,
+        contextlib.closing(_write_leases(room, batch, priorities, outcome)) as leases,
+    ):
+        yield leases
 
 
 def scrub(store: Store, batch: BlockBatch) -> None:
@@ -109,6 +92,33 @@ def scrub(store: Store, batch: BlockBatch) -> None:
         for index in range(len(batch)):
             with contextlib.suppress(WrongSizeError), ReadLease(slots, batch[index : index + 1], verify=True) as lease:
                 lease.payloads()
+
+
+@contextlib.contextmanager
+def _room_for(store: Store, batch: BlockBatch, priorities: Priorities, outcome: Outcome) -> Iterator[Room | None]:
+    with deferred_signals(), store.attempt() as slots:
+        try:
+            yield Room(slots, priorities.tick, slots.block_budget(), priorities.tenant) if slots else None
+        except UntrustedFileError:
+            outcome.reason = MissReason.UNTRUSTED
+            raise
+        if slots and outcome.reason == MissReason.FULL:
+            store.warn_if_oversized(slots, batch.sizes[outcome.num_blocks])
+    _conclude(outcome, batch)
+
+
+def _write_leases(
+    room: Room | None, batch: BlockBatch, priorities: Priorities, outcome: Outcome
+) -> Generator[tuple[slice, WriteLease], None, None]:
+    for span in batch.lease_spans():
+        if not room or outcome.reason:
+            return
+        lease = WriteLease(room, batch[span], priorities.within(span))
+        try:
+            with lease:
+                yield span, lease
+        finally:
+            outcome.add(lease.outcome)
 
 
 def _end_read(store: Store, batch: BlockBatch, outcome: Outcome) -> None:

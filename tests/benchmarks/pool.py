@@ -16,11 +16,11 @@ import numpy as np
 from mooncake_conn import Pool, block_hashes
 from mooncake_conn.pool.index.table import hash_keys
 from mooncake_conn.pool.segments import kernel, mapping
-from mooncake_conn.pool.segments.segment import slot_bytes
 from tests.benchmarks.figures import Report, in_turns, ratios, scratch_pool, seconds
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 NUM_PIECES = 32
+POOL_BYTES = 4 * GIB
 WORKING_SET_BYTES = 512 * MIB
 CHAIN_BYTES = 128 * MIB
 REPEATS = 7
@@ -33,15 +33,16 @@ class Size(NamedTuple):
     block_bytes: int
     get: str
     put: str
-    beside_a_busy_thread: str | None = None
+    busy_get: str
+    busy_put: str
     past_the_cap: str | None = None
     first_fill: str | None = None
 
 
 SIZES = (
-    Size("64 KiB", 64 * KIB, ">= 1.0", ">= 0.4"),
-    Size("352 KiB", 352 * KIB, ">= 1.2", ">= 0.8", ">= 0.7"),
-    Size("2 MiB", 2 * MIB, ">= 1.3", ">= 1.1", ">= 0.7", ">= 0.7", ">= 0.9"),
+    Size("64 KiB", 64 * KIB, ">= 1.0", ">= 0.8", ">= 0.6", ">= 0.4"),
+    Size("352 KiB", 352 * KIB, ">= 1.2", ">= 1.3", ">= 0.9", ">= 0.7"),
+    Size("2 MiB", 2 * MIB, ">= 1.3", ">= 1.6", ">= 0.9", ">= 0.8", ">= 0.7", ">= 0.9"),
 )
 
 
@@ -97,12 +98,12 @@ class Blocks:
 
 @contextmanager
 def filled_pool(blocks):
-    """A namespace with checksums, one without, and the hashes of the blocks, in a pool that they just about fill."""
-    capacity = blocks.count * (slot_bytes(blocks.block_bytes) + 512) * 33 // 32 + 4 * MIB
-    with scratch_pool() as name, Pool(name, capacity) as pool, Pool(name, verify=False) as raw:
+    """A namespace with checksums, one without, and the hashes of the blocks, in a pool that has been filled twice."""
+    with scratch_pool() as name, Pool(name, POOL_BYTES) as pool, Pool(name, verify=False) as raw:
         space = pool.namespace("bench")
-        hashes = blocks.new_hashes()
-        blocks.put(space, hashes)
+        for _ in range(2 * POOL_BYTES // blocks.num_bytes):
+            hashes = blocks.new_hashes()
+            blocks.put(space, hashes)
         blocks.get(space, hashes)
         yield space, raw.namespace("bench"), hashes
 
@@ -183,6 +184,14 @@ def copies(report, size):
         targets = {f"{name}, {size.label}": target for name, (_, target) in sides.items()}
         add_speeds(report, blocks, in_turns(calls | {"base": base}, repeats), targets, "base")
 
+    def beside_a_busy_thread(name, base, call, target):
+        busy = BusyThread()
+        alone = BusyThread()
+        measure(base, {f"{name} beside a busy Python thread": (lambda: call(busy), target)})
+        for _ in busy.rates:
+            alone(lambda: time.sleep(0.05))
+        report.add(f"speed that the thread keeps, {name}, {size.label}", ratios(busy.rates, alone.rates), ">= 0.75")
+
     def numpy_get():
         return blocks.verified(blocks.numpy_get)
 
@@ -190,14 +199,8 @@ def copies(report, size):
         return seconds(blocks.numpy_put)
 
     with filled_pool(blocks) as (space, raw, hashes):
-        busy = BusyThread()
-        sides = {"get": (get, size.get)}
-        sides["get beside a busy Python thread"] = (lambda: get(timer=busy), size.beside_a_busy_thread)
-        measure(numpy_get, sides)
-        alone = BusyThread()
-        for _ in busy.rates:
-            alone(lambda: time.sleep(0.05))
-        report.add(f"speed that the busy thread keeps, {size.label}", ratios(busy.rates, alone.rates))
+        measure(numpy_get, {"get": (get, size.get)})
+        beside_a_busy_thread("get", numpy_get, lambda timer: get(timer=timer), size.busy_get)
 
         listed = [list(view) for view in blocks.views]
         sides = {"get without checksums": (lambda: get(raw), None)}
@@ -207,8 +210,7 @@ def copies(report, size):
 
         put_new()
         measure(numpy_put, {"put into a full pool": (put_new, size.put)})
-        if size.beside_a_busy_thread:
-            measure(numpy_put, {"put beside a busy Python thread": (lambda: put_new(BusyThread()), None)}, 3)
+        beside_a_busy_thread("put", numpy_put, put_new, size.busy_put)
 
         # With a cap of zero no block has a mapping, as in a pool that is far larger than the cap covers.
         mapping.drop_kept_mappings()

@@ -16,7 +16,7 @@ SYSTEM_MODULES = {"posix", "fcntl", "io", "_io", "mooncake_conn.pool.segments._n
 # These change nothing that another process sees, and cannot fail.
 INERT = {"fspath", "getegid", "geteuid", "getgroups", "getpid", "strerror", "text_encoding", "urandom"}
 INERT |= {"checksum", "measure", "drop_mapping", "drop_all_mappings", "keep_mapping"}
-INERT |= {"find_slots", "read_history", "write_history", "publish_slots"}
+INERT |= {"find_slots", "read_history", "write_history", "publish_slots", "find_cohorts"}
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ import pytest
 from mooncake_conn import Pool, PoolError, SettingError
 from mooncake_conn.client.prefill_board import PrefillBoard
 from mooncake_conn.pool.admin.records import Record, read_records
+from mooncake_conn.pool.segments.directory import LOCK_NAMES
 from mooncake_conn.pool.store import Store
 from mooncake_conn.settings import Settings
 from mooncake_conn.tiers.locks import fetch_byte
@@ -227,9 +228,10 @@ def test_the_locks_that_every_user_can_list_do_not_follow_from_a_hash(pool_dir):
         with closing(Store(Settings(name, 1 << 20, str(pool_dir)))) as store, closing(PrefillBoard(store)) as board:
             board.attach()
             assert board.take(HASHES[0])
-            inode = store.directory.status("table").st_ino
-            listed = [line.split() for line in Path("/proc/locks").read_text().splitlines() if f":{inode} " in line]
-            return max(int(fields[-2]) for fields in listed), fetch_byte(store.attach().table, HASHES[0])
+            inodes = {str(store.directory.status(each).st_ino) for each in LOCK_NAMES}
+            listed = map(str.split, Path("/proc/locks").read_text().splitlines())
+            (byte,) = (int(fields[-2]) for fields in listed if fields[-3].rpartition(":")[2] in inodes)
+            return byte, fetch_byte(store.attach().table, HASHES[0])
 
     first = locked_bytes("first")
     assert locked_bytes("first") == first

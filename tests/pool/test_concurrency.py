@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from mooncake_conn import PoolError
+from mooncake_conn.pool import transfer
 from mooncake_conn.pool.admin.records import Record, read_records
 from mooncake_conn.pool.index.table import ATTACH_TIMEOUT_SECONDS, LOCK_TIMEOUT_SECONDS
 from mooncake_conn.pool.slots.lease import WriteLease
@@ -117,6 +118,7 @@ def test_an_engine_in_a_crash_loop_costs_nothing(open_pool, monkeypatch):
         engine = open_pool(None)
         support.store_of(engine).join(Record(bytes.fromhex(engine.namespace(FACTS).digest), FACTS, {"run": number}))
         monkeypatch.setattr(WriteLease, "commit", lambda *_: signal.raise_signal(signal.SIGKILL))
+        monkeypatch.setattr(transfer, "write_in_bulk", lambda *_: False)
         put(engine, chain(number, 2))
 
     for number in range(20):

@@ -164,7 +164,7 @@ def calls_of(folder, operation):
         with before_call(None, None) as calls:
             case.run()
         case.check()
-    assert len(calls) >= 5
+    assert len(calls) >= 4
     return calls
 
 

@@ -9,12 +9,13 @@ from unittest.mock import Mock
 import pytest
 
 from mooncake_conn import PoolError
-from mooncake_conn.pool import store
+from mooncake_conn.pool import store, transfer
 from mooncake_conn.pool.admin.records import Record, read_records
 from mooncake_conn.pool.index.table import HEADER_BYTES, Field
 from mooncake_conn.pool.segments import segment
 from mooncake_conn.pool.slots import lease
 from mooncake_conn.pool.slots.allocator import Slots
+from mooncake_conn.pool.slots.room import Room
 
 from . import support
 from .support import FACTS, SIZE, Child, chain, get, overwrite, path_of, put, table_of
@@ -189,7 +190,25 @@ def test_slots_deleted_under_an_intact_table_do_not_stay_in_memory(open_pool, po
     assert not [line for line in support.mapped_files(pool_dir) if "deleted" in line]
 
 
+@pytest.mark.parametrize("num_old", [1, 5], ids=["growing", "evicting"])
+def test_a_write_adds_no_block_to_a_pool_that_was_replaced_after_it_chose_its_slots(open_pool, monkeypatch, num_old):
+    pool, choose = open_pool(support.room_for(5)), Room.choose
+    put(pool, chain("old", num_old))
+
+    def choose_and_replace(*args):
+        monkeypatch.setattr(Room, "choose", choose)
+        chosen = choose(*args)
+        delete_everything(pool)
+        open_pool(support.room_for(5))
+        return chosen
+
+    monkeypatch.setattr(Room, "choose", choose_and_replace)
+    assert put(pool, HASHES) == 0
+    assert support.files_of(pool) == [table_of(pool)]
+
+
 def test_a_long_write_ends_when_the_pool_is_replaced(open_pool, monkeypatch):
+    monkeypatch.setattr(transfer, "write_in_bulk", lambda *_: False)
     monkeypatch.setattr(lease, "MAX_LEASE_BYTES", 1)
     pool, publish = open_pool(support.room_for(5)), Slots.publish_leading
     put(pool, chain("old", 5))

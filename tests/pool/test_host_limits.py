@@ -8,7 +8,7 @@ import pytest
 
 from mooncake_conn import Pool, PoolError
 from mooncake_conn.pool.segments import limits
-from mooncake_conn.pool.slots import allocator
+from mooncake_conn.pool.slots import room
 
 from . import support
 from .host import mount_tmpfs, needs_namespaces
@@ -48,7 +48,7 @@ def test_a_tmpfs_that_someone_else_fills_costs_growth_only(pool_dir, is_foreseen
         assert put(pool, chain("old", 2), BLOCK) == 2
         if not is_foreseen:
             limit = limits.tightest_limit(str(pool_dir))
-            monkeypatch.setattr(allocator, "tightest_limit", lambda _: limit)
+            monkeypatch.setattr(room, "tightest_limit", lambda *_: limit)
         filler.write_bytes(bytes(free_bytes(pool_dir)))
         assert get(pool, chain("old", 2), BLOCK) == 2
         for name in range(5):

@@ -30,6 +30,7 @@ from mooncake_conn.pool.index.table import Rows, table_bytes
 from mooncake_conn.pool.segments import kernel, mapping
 from mooncake_conn.pool.segments.buffers import ArrayRows
 from mooncake_conn.pool.slots.lease import BlockBatch, Outcome
+from mooncake_conn.pool.slots.room import Room
 
 from . import support
 from .support import FACTS, Child, chain, get, put, room_for
@@ -132,7 +133,7 @@ def test_pieces_of_any_length_and_alignment(instruction_set, pool_dir, data, len
                 assert blocks.get([block_hash], [targets]) == 1
             assert b"".join(targets) == payload
             assert all((target.base[: len(target.base) - len(target)] == UNTOUCHED).all() for target in targets)
-            with mock.patch.object(support.slots_of(pool), "_grow", return_value=[]):
+            with mock.patch.object(Room, "_grow", return_value=[]):
                 assert blocks.put([bytes(32)], [sources]) == 1
             assert_stored(pool, bytes(32), payload)
 

@@ -6,10 +6,11 @@ import sys
 import tracemalloc
 from unittest import mock
 
+import pytest
+
 from mooncake_conn.pool.admin.records import Record, read_records, write_record
-from mooncake_conn.pool.index.table import Table
-from mooncake_conn.pool.segments import copies, mapping
-from tests.conftest import require
+from mooncake_conn.pool.eviction import victims
+from mooncake_conn.pool.segments import kernel, mapping
 
 from . import support
 from .support import FACTS, chain, get, put, room_for
@@ -40,36 +41,31 @@ def test_descriptors_and_mappings_do_not_grow_with_the_blocks(open_pool, pool_di
     assert support.in_child(run) == (0, 100 + 2)  # The table has two.
 
 
-def test_a_write_follows_the_limit_on_descriptors_as_it_changes(open_pool):
-    hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    require(hard_limit >= 1 << 14, "the hard limit on open files is below 16,384")
-
-    def run():
-        pool = open_pool("16MiB")
-        widest = []
-        for limit in (1 << 14, 1 << 13, 1 << 10):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard_limit))
-            with mock.patch.object(copies, "write_blocks", wraps=copies.write_blocks) as write_blocks:
-                assert put(pool, chain(limit, 300), 1) == get(pool, chain(limit, 300), 1) == 300
-            widest.append(max(len(call.args[1]) for call in write_blocks.call_args_list))
-        return widest
-
-    assert support.in_child(run) == [256, 128, 64]
+def test_a_write_of_any_length_is_one_call_of_the_kernel(open_pool, either_kernel):
+    """Each call gives the GIL up, and a busy thread then keeps it."""
+    if either_kernel == "twin":
+        pytest.skip("the twin works lease by lease")
+    pool = open_pool(room_for(3000, 1, 4096))
+    with mock.patch.object(kernel.native, "store_blocks", wraps=kernel.native.store_blocks) as store_blocks:
+        for name, size in (("first fill", 1), ("evicting", 1), ("larger blocks", 5000)):
+            assert put(pool, chain(name, 1400), size) == get(pool, chain(name, 1400), size) == 1400
+    assert store_blocks.call_count == 3
+    support.assert_sound(pool)
 
 
 def test_a_request_costs_the_same_calls_and_rows_in_a_pool_ten_times_as_large(open_pool, pool_dir, monkeypatch):
-    check_rows = Table.check_rows  # Each scan for victims starts with it.
+    find_cohorts = victims.find_cohorts
 
     def cost(num_blocks, num_rows):
         pool = filled(open_pool, pool_dir / str(num_rows), num_blocks, num_rows)
         calls = []
         scans = []
 
-        def count_scan(table):
-            scans.append(table.rows.count)
-            check_rows(table)
+        def count_scan(rows, span, tick):
+            scans.append(len(span))
+            return find_cohorts(rows, span, tick)
 
-        monkeypatch.setattr(Table, "check_rows", count_scan)
+        monkeypatch.setattr(victims, "find_cohorts", count_scan)
         sys.setprofile(lambda *_: calls.append(None))
         try:
             serve(pool, range(40))

@@ -14,6 +14,7 @@ from ..segments import segment
 from ..segments.directory import (
     BLOCK_NAME,
     DRAFT_NAME,
+    LOCK_NAMES,
     SLOT_NAME,
     TABLE_NAME,
     UntrustedFileError,
@@ -86,7 +87,7 @@ class _Auditor:
         table = self._table
         rows = table.rows
         budget_before = (table.used_bytes, table.capacity)
-        names = set(self._directory.names()) - {TABLE_NAME, SHADOWS_NAME}
+        names = set(self._directory.names()) - {TABLE_NAME, SHADOWS_NAME, *LOCK_NAMES}
         used_slots = ((rows.size != 0) | (rows.key != 0)).nonzero()[0].tolist()
         names.update(map(self._slots.name_of, used_slots))
         # Slots go first: they vouch for their blocks' names, and deleting one may leave a name behind.

@@ -23,8 +23,7 @@ from ..index.table import (
     table_bytes,
 )
 from ..segments.directory import LINKS_NAME, TABLE_NAME, Directory
-from ..slots.allocator import Slots
-from ..slots.lease import wide_lease_blocks
+from ..slots.allocator import MAX_OPEN_SLOTS, Slots
 from .records import drop_unneeded_records
 
 SWEEP_SECONDS = 5
@@ -146,9 +145,8 @@ def _free(slots: Slots, candidates: list[int], is_chosen: Choice, freed: Freed) 
     """
     rows = slots.table.rows
     busy = []
-    batch_size = wide_lease_blocks()
-    for start in range(0, len(candidates), batch_size):
-        batch = np.array(candidates[start : start + batch_size])
+    for start in range(0, len(candidates), MAX_OPEN_SLOTS):
+        batch = np.array(candidates[start : start + MAX_OPEN_SLOTS])
         batch = batch[is_chosen(batch) & (rows.size[batch] > 0)]
         if not len(batch):
             continue

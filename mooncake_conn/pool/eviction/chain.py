@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..index.steps import STEP, steps
 from ..index.table import MIN_SLOTS, Field, Integers, Keys, Table, hash_keys, namespace_key
 from ..segments.stamp import NO_SALT
 from . import history
@@ -29,9 +30,8 @@ class Demand(NamedTuple):
 
     start: int  # The engine had the blocks before this position.
     block_tokens: int  # Of one position.
-    is_handoff: bool = (
-        False  # It goes on with another engine's request, so its hit does not show that a tenant returns.
-    )
+    # It goes on with another engine's request, so its hit does not show that a tenant returns.
+    is_handoff: bool = False
 
 
 class Chain:
@@ -219,8 +219,9 @@ class Chain:
         rows.priority[slots] -= 1 << REQUEST_SHIFT
 
     def priorities(self, positions: Sequence[int] | None = None) -> Priorities:
-        chosen = _as_array(range(len(self.keys))) if positions is None else np.array(positions, np.int64)
-        return Priorities(self._tick, self._pack(chosen).tolist(), self.tenant, self.retain_seconds or 0)
+        chosen = range(len(self.keys)) if positions is None else positions
+        values = [each for step in steps(len(chosen)) for each in self._pack(np.array(chosen[step], np.int64)).tolist()]
+        return Priorities(self._tick, values, self.tenant, self.retain_seconds or 0)
 
     def _note_time(self, table: Table, slots: Integers) -> None:
         rows = table.rows
@@ -259,7 +260,8 @@ class Chain:
         return marks
 
     def _pack(self, positions: Integers) -> Integers:
-        marks = np.frombuffer(self._marks or bytes(1), np.uint8).take(positions, mode="clip")
+        known = np.frombuffer(self._marks or bytes(1), np.uint8)
+        marks = known[np.minimum(positions, len(known) - 1)]
         returned = (positions < self._num_returned) * RETURNED
         return pack(self.request, (marks & (CLASS_MASK | SHARED)) + returned, positions)
 
@@ -270,4 +272,4 @@ class Chain:
 
 def _as_array(numbers: range) -> Integers:
     # Other numpy functions keep the GIL for up to 500 numbers, but `arange` always gives it up.
-    return np.array(numbers, np.int64) if len(numbers) <= 500 else np.arange(numbers.start, numbers.stop, numbers.step)
+    return np.array(numbers, np.int64) if len(numbers) <= STEP else np.arange(numbers.start, numbers.stop, numbers.step)

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..index.table import NO_OWNER, Field, Integers
+from ..index.steps import STEP
+from ..index.table import NO_OWNER, Field, Integers, Rows
 from .hit_density import Floats
 from .policy import HIGHEST_DEAD_RANK, RANKS_PER_TIER, Policy, have_returned
 from .tenants import RECENT_MINUTES
@@ -35,24 +36,28 @@ class _Blocks(NamedTuple):
 class Shares:
     """What is kept at one moment."""
 
-    def __init__(self, policy: Policy, sample: slice, writer: int) -> None:
-        """`writer` is the owner that needs room."""
+    def __init__(self, policy: Policy, span: range, writer: int) -> None:
+        """`span` is a sample of the rows, and `writer` is the owner that needs room."""
         table = policy.table
         rows = table.rows
         self._table = table
         self._now = int(time.time())
-        owners = policy.tenants.with_shares()
+        owners = set(policy.tenants.with_shares().tolist())
         has_retained = table.header[Field.RETAINED_UNTIL] > self._now
-        self._owners = np.union1d(owners, self._heavy_retainers(sample)) if has_retained else np.sort(owners)
-        self._others = len(self._owners)  # The number of their group.
-        self._writer = None if writer == NO_OWNER else self._groups_of(np.array([writer], np.uint32)).item()
-        self._is_alone = not self._others or (self._others == 1 and not self._writer and self._has_only_first(sample))
-        self._is_needed = not self._is_alone or has_retained
+        self._is_needed = has_retained or not _is_alone(rows, span, owners, writer)
         if not self._is_needed:
             return
-        blocks = self._read(sample, slice(None), policy.ranks(rows.priority[sample].copy(), rows.tick[sample]))
+        sample = _thinned(rows, span)
+        sizes = np.where(rows.key[sample] != 0, rows.size[sample], 0) * (rows.count / len(sample))
+        if has_retained:
+            owners.update(self._heavy_retainers(sample, sizes))
+        self._is_alone = _is_alone(rows, span, owners, writer)
+        self._owners = np.array(sorted(owners), np.uint32)
+        self._others = len(owners)  # The number of their group.
+        self._writer = None if writer == NO_OWNER else self._groups_of(np.array([writer], np.uint32)).item()
+        blocks = self._read(sample, policy.ranks(rows.priority[sample], rows.tick[sample]))
         self._groups = blocks.groups
-        self._sizes = np.where(rows.key[sample] != 0, rows.size[sample], 0) * float(sample.step)
+        self._sizes = sizes
         returned_bytes = self._sum(blocks.has_returned)
         is_sharing = self._sum(blocks.has_returned | blocks.is_retained) > 0
         is_sharing[self._others] = self._sum(blocks.is_recent)[self._others] > 0
@@ -69,14 +74,14 @@ class Shares:
         self._min_new = self._cutoffs(blocks.ranks, blocks.is_recent & ~blocks.has_returned, new_bytes)
         self._min_kept = self._cutoffs(*self._claims(blocks), shares)
 
-    def adjust(self, span: slice, chosen: Mask, ranks: Integers) -> tuple[Integers, Mask | slice]:
+    def adjust(self, slots: Integers, ranks: Integers) -> tuple[Integers, Mask | bool]:
         """Return some rows' ranks, with the kept ones raised, and which of them the writer may evict."""
         if not self._is_needed:
-            return ranks, slice(None)
-        blocks = self._read(span, chosen, ranks)
+            return ranks, True
+        blocks = self._read(slots, ranks)
         ranks, has_claim = self._claims(blocks)
         is_kept = has_claim & (ranks > self._min_kept[blocks.groups])
-        may_evict = slice(None) if self._writer is None else ~is_kept | (blocks.groups == self._writer)
+        may_evict = self._writer is None or ~is_kept | (blocks.groups == self._writer)
         return np.where(is_kept, ranks + RANKS_PER_TIER, blocks.ranks), may_evict
 
     def _claims(self, blocks: _Blocks) -> tuple[Integers, Mask]:
@@ -86,30 +91,26 @@ class Shares:
         has_share = (blocks.groups != self._others) & (not self._is_alone)
         return blocks.ranks + is_retained * RANKS_PER_TIER, is_retained | (may_return & has_share)
 
-    def _read(self, span: slice, chosen: Mask | slice, ranks: Integers) -> _Blocks:
+    def _read(self, slots: Integers, ranks: Integers) -> _Blocks:
         rows = self._table.rows
-        idle_seconds = self._now - rows.used[span][chosen].astype(np.int64)
+        idle_seconds = self._now - rows.used[slots].astype(np.int64)
         is_recent = (idle_seconds < 60 * RECENT_MINUTES) & (ranks > HIGHEST_DEAD_RANK)
-        has_returned = is_recent & have_returned(rows.priority[span][chosen])
-        is_retained = is_recent & (np.maximum(idle_seconds, 0) < rows.retained[span][chosen])
-        return _Blocks(self._groups_of(rows.owner[span][chosen]), ranks, is_recent, has_returned, is_retained)
+        has_returned = is_recent & have_returned(rows.priority[slots])
+        is_retained = is_recent & (np.maximum(idle_seconds, 0) < rows.retained[slots])
+        return _Blocks(self._groups_of(rows.owner[slots]), ranks, is_recent, has_returned, is_retained)
 
     def _groups_of(self, owners: NDArray[np.uint32]) -> Integers:
         places = self._owners.searchsorted(owners)
         return np.where(np.append(self._owners, np.uint32(0))[places] == owners, places, self._others)
 
-    def _heavy_retainers(self, sample: slice) -> NDArray[np.uint32]:
+    def _heavy_retainers(self, sample: Integers, sizes: Floats) -> list[int]:
         """One that retains a quarter of the pool is a group, hits or not, so that it cannot crowd out the others."""
         rows = self._table.rows
-        sizes = rows.size[sample] * (rows.used[sample].astype(np.int64) + rows.retained[sample] > self._now)
-        sizes *= rows.retained[sample] > 0
+        seconds = rows.retained[sample]
+        is_retained = (seconds > 0) & (rows.used[sample].astype(np.int64) + seconds > self._now)
         owners, which = np.unique(rows.owner[sample], return_inverse=True)
-        is_heavy = 4 * sample.step * np.bincount(which, sizes) > self._table.header[Field.CHARGED]
-        return owners.compress(is_heavy)
-
-    def _has_only_first(self, sample: slice) -> bool:
-        owners = self._table.rows.owner[sample]
-        return not ((owners != self._owners[0]) & (owners != NO_OWNER)).any()
+        is_heavy = 4 * np.bincount(which, sizes * is_retained) > self._table.header[Field.CHARGED]
+        return list(owners[is_heavy].tolist())
 
     def _sum(self, chosen: Mask) -> Floats:
         return np.bincount(self._groups, self._sizes * chosen, self._others + 1).astype(np.float64)
@@ -123,3 +124,19 @@ class Shares:
             num_within = self._sizes[members].cumsum().searchsorted(budgets[group], "right")
             cutoffs[group] = ranks[members[min(num_within, len(members) - 1)]]
         return cutoffs
+
+
+def _is_alone(rows: Rows, span: range, owners: set[int], writer: int) -> bool:
+    """Return whether no share needs guarding, since there is none, or its tenant has the pool to itself."""
+    if len(owners) != 1:
+        return not owners
+    return {writer, *rows.owner[span.start :: span.step].tolist()} - {NO_OWNER} <= owners
+
+
+def _thinned(rows: Rows, span: range) -> Integers:
+    """Return so few of the rows that numpy keeps the GIL. They are spread evenly over owners and their requests."""
+    priorities = rows.priority[span.start :: span.step].tolist()
+    owners = rows.owner[span.start :: span.step].tolist()
+    order = sorted(sorted(range(len(span)), key=priorities.__getitem__), key=owners.__getitem__)
+    stride = -(-len(span) // STEP)
+    return np.array([span[index] for index in order[stride // 2 :: stride]])

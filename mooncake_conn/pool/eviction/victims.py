@@ -1,14 +1,15 @@
 """Chooses the slots to evict, at a cost that does not grow with the table."""
 
-import functools
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from ..index.steps import steps
 from ..index.table import MAX_TICK, NO_OWNER, Field, Integers
+from .cohorts import Cohorts, find_cohorts
 from .policy import RANKS_PER_TIER, Policy
 from .shares import Shares
 
@@ -17,22 +18,13 @@ SAMPLE_ROWS = 1 << 12
 BATCH_SHARE = 64  # A batch is from the lowest one in so many of the pool's slots.
 MIN_BATCH = 8
 MAX_BATCH = 2048
+SPARED = (1 << 63) - 1  # The rank of a block that the writer may not evict.
 
 Candidate = tuple[int, int]
 """A slot to evict, and its row's `version` when it was chosen."""
 
 
-class _Idle(NamedTuple):
-    """Slots that may be evicted. The lowest rank goes first."""
-
-    slots: Integers
-    versions: Integers
-    ranks: Integers
-
-
-class _Batch(NamedTuple):
-    candidates: list[Candidate]
-    is_last_resort: bool  # They are pinned, or within the writer's share.
+_Ranked = tuple[int, int, int]  # A candidate behind its rank. The lowest goes first.
 
 
 class Victims:
@@ -51,28 +43,40 @@ class Victims:
     def put_first(self, free_slot: int) -> None:
         self._queue.appendleft((free_slot, 0))
 
-    def candidates(self, tick: int, num_wanted: int = 1, writer: int = NO_OWNER) -> Iterator[Candidate]:
+    def queued(self) -> list[Candidate]:
+        return list(self._queue)
+
+    def start_over(self) -> None:
+        """Choose again at the next write, since some candidates were taken and not evicted."""
+        self._queue.clear()
+
+    def candidates(
+        self, tick: int, num_wanted: int = 1, writer: int = NO_OWNER, taken: list[Candidate] | None = None
+    ) -> Iterator[Candidate]:
         """Yield slots with the version that each was chosen at, lowest first, and no such pair twice.
 
-        None is within the share of another tenant than `writer`.
+        None is within the share of another tenant than `writer`, or in `taken`, which the caller may add to.
         """
-        offered: list[Candidate] = []
+        taken = [] if taken is None else taken
         queue = self._queue
         while True:
             try:
                 candidate = queue.popleft()
             except IndexError:
                 rows = self._table.rows
-                offered = [(slot, version) for slot, version in offered if rows.version(slot) == version]
-                batch, is_last_resort = self._lowest(tick, [slot for slot, _ in offered], num_wanted, writer)
-                if not batch:
+                taken[:] = [(slot, version) for slot, version in taken if rows.version(slot) == version]
+                lowest = self._lowest(tick, {slot for slot, _ in taken}, num_wanted, writer)
+                if not lowest:
                     return
+                tier = lowest[0][0] // RANKS_PER_TIER
+                batch = [(slot, version) for rank, slot, version in lowest if rank < (tier + 1) * RANKS_PER_TIER]
                 self._note_age(batch)
-                # These go only if nothing else can, so they must not wait in the queue for a later write.
-                queue = deque() if is_last_resort else self._queue
+                num_wanted = max(num_wanted - len(batch), 0)
+                # Pinned blocks, and those within the writer's share, must not wait in the queue for a later write.
+                queue = deque() if tier > 0 else self._queue
                 queue.extend(batch)
             else:
-                offered.append(candidate)
+                taken.append(candidate)
                 yield candidate
 
     def _note_age(self, batch: list[Candidate]) -> None:
@@ -83,65 +87,70 @@ class Victims:
                 "evicted_seconds", seconds, 8 if self._policy.density["evicted_seconds"] else 1
             )
 
-    def _lowest(self, tick: int, refused: list[int], num_wanted: int, writer: int) -> _Batch:
+    def _lowest(self, tick: int, refused: set[int], num_wanted: int, writer: int) -> list[_Ranked]:
         num_rows = self._table.rows.count
         # An odd stride meets the parts of all ranks, and each sample starts at another row.
         stride = num_rows // SAMPLE_ROWS | 1
         self._num_samples += 1
-        sample = slice(self._num_samples % stride, num_rows, stride)
-        find_idle = functools.partial(
-            self._idle, tick=tick, refused=refused, shares=Shares(self._policy, sample, writer)
-        )
-        if num_rows <= WINDOW_ROWS:
-            self._table.check_rows()
-        else:
-            batch = _lowest_by_sample(find_idle(sample), find_idle)
-            if batch.candidates:
-                return batch
+        sample = range(self._num_samples % stride, num_rows, stride)
+        ranking = _Ranking(self._policy, Shares(self._policy, sample, writer), refused)
+        num_wanted = min(num_wanted, MAX_BATCH)
+        if num_rows > WINDOW_ROWS:
+            idle = self._idle(sample, tick)
+            sampled = ranking.lowest(idle, max(len(idle.slots) // BATCH_SHARE, num_wanted // stride) + 1)
+            if sampled:
+                start = sampled[0][1] // WINDOW_ROWS * WINDOW_ROWS
+                lowest = ranking.lowest(self._idle(range(start, start + WINDOW_ROWS), tick), MAX_BATCH, sampled[-1][0])
+                if lowest:
+                    return lowest
         # Where a sample finds nothing, so few slots are idle that their order matters little.
         for start in range(0, num_rows, WINDOW_ROWS):
-            idle = find_idle(slice(start, min(start + WINDOW_ROWS, num_rows)))
-            if len(idle.slots):
-                return _first(idle, max(len(idle.slots) // BATCH_SHARE, MIN_BATCH, min(num_wanted, MAX_BATCH)))
-        return _Batch([], False)
+            idle = self._idle(range(start, min(start + WINDOW_ROWS, num_rows)), tick)
+            lowest = ranking.lowest(idle, max(len(idle.slots) // BATCH_SHARE, MIN_BATCH, num_wanted))
+            if lowest:
+                return lowest
+        return []
 
-    def _idle(self, span: slice, tick: int, refused: list[int], shares: Shares) -> _Idle:
-        """Return those of some rows that hold no record, and were not used since `tick`."""
+    def _idle(self, span: range, tick: int) -> Cohorts:
+        """Return the idle ones of some rows, and mend what reading them has shown to be wrong."""
         table = self._table
-        rows = table.rows
-        ticks = rows.tick[span].copy()
-        latest = int(ticks.view(np.uint64).max())
-        if latest >= MAX_TICK:
+        idle = find_cohorts(table.rows, span, tick)
+        is_miscounted = len(span) == table.rows.count and idle.charged_bytes != table.header[Field.CHARGED]
+        if is_miscounted or idle.latest_tick >= MAX_TICK:
             table.check_rows()
-        elif latest > table.header[Field.CLOCK]:
+        if table.header[Field.CLOCK] < idle.latest_tick < MAX_TICK:
             # A process that was stopped while it advanced the clock has set it back.
-            table.header[Field.CLOCK] = latest
-        holds_record = (rows.is_record[span] != 0) & (rows.key[span] != 0)
-        is_idle = (rows.size[span] > 0) & (ticks < tick) & ~holds_record
-        slots = np.arange(*span.indices(rows.count))
-        scanned = range(rows.count)[span]
-        is_idle[[scanned.index(slot) for slot in refused if slot in scanned]] = False
-        priorities = rows.priority[span][is_idle]
-        ticks = ticks[is_idle]
-        ranks, may_evict = shares.adjust(span, is_idle, self._policy.ranks(priorities, ticks))
-        return _Idle(slots[is_idle][may_evict], (priorities ^ ticks)[may_evict], ranks[may_evict])
+            table.header[Field.CLOCK] = idle.latest_tick
+        return idle
 
 
-def _lowest_by_sample(sample: _Idle, find_idle: Callable[[slice], _Idle]) -> _Batch:
-    if not len(sample.slots):
-        return _Batch([], False)
-    place = len(sample.slots) // BATCH_SHARE
-    highest_rank = np.partition(sample.ranks, place)[place]
-    start = sample.slots.item(sample.ranks.argmin()) // WINDOW_ROWS * WINDOW_ROWS
-    idle = find_idle(slice(start, start + WINDOW_ROWS))
-    return _first(idle, min(int(np.count_nonzero(idle.ranks <= highest_rank)), MAX_BATCH))
+class _Ranking(NamedTuple):
+    policy: Policy
+    shares: Shares
+    refused: set[int]
 
+    def lowest(self, idle: Cohorts, count: int, highest_rank: int = SPARED - 1) -> list[_Ranked]:
+        """Return the lowest of some rows in order. Only the cohorts that may have one of them are ranked whole."""
+        leader_ranks = [rank for step in steps(len(idle.leaders)) for rank in self._rank(idle.leaders[step])[0]]
+        waiting = sorted(range(len(leader_ranks)), key=leader_ranks.__getitem__, reverse=True)
+        lowest: list[_Ranked] = []
+        while True:
+            limit = lowest[-1][0] - 1 if len(lowest) == count else highest_rank
+            members: list[int] = []
+            while waiting and leader_ranks[waiting[-1]] <= limit and len(members) < count:
+                members += [slot for slot in idle.members(waiting.pop()) if slot not in self.refused]
+            if not members:
+                return lowest
+            for step in steps(len(members)):
+                ranks, versions = self._rank(np.array(members[step]))
+                lowest += [each for each in zip(ranks, members[step], versions, strict=True) if each[0] <= limit]
+            lowest.sort()
+            del lowest[count:]
 
-def _first(idle: _Idle, count: int) -> _Batch:
-    if not len(idle.ranks):
-        return _Batch([], False)
-    tier = int(idle.ranks.min()) // RANKS_PER_TIER
-    count = min(count, int(np.count_nonzero(idle.ranks < (tier + 1) * RANKS_PER_TIER)))
-    lowest = np.argpartition(idle.ranks, count)[:count] if count < len(idle.ranks) else np.arange(len(idle.ranks))
-    lowest = lowest[np.argsort(idle.ranks[lowest], kind="stable")]
-    return _Batch(list(zip(idle.slots[lowest].tolist(), idle.versions[lowest].tolist(), strict=True)), tier > 0)
+    def _rank(self, slots: Integers) -> tuple[list[int], list[int]]:
+        """Return some rows' ranks and versions."""
+        rows = self.policy.table.rows
+        priorities = rows.priority[slots]
+        ticks = rows.tick[slots]
+        ranks, may_evict = self.shares.adjust(slots, self.policy.ranks(priorities, ticks))
+        return np.where(may_evict, ranks, SPARED).tolist(), (priorities ^ ticks).tolist()

@@ -6,7 +6,6 @@ under the pool-wide lock.
 """
 
 import contextlib
-import functools
 import hashlib
 import os
 import struct
@@ -35,8 +34,6 @@ VERSION = 2  # Of the pool. Segments keep their own version, which is part of ev
 HEADER_BYTES = 4096
 FIELDS_BYTES = 192  # The rest of the header is for eviction.
 NUM_WAYS = 8  # The entries in a bucket.
-MANY_KEYS = 512
-HINT_BITS = 20
 MIN_SLOTS = 64
 MAX_SLOTS = 1 << 22
 MAX_TICK = 1 << 36
@@ -148,27 +145,16 @@ class Rows:
         """Return a number that changes whenever a slot is used."""
         return int(self.priority.item(slot) ^ self.tick.item(slot))
 
+    def is_unused(self, slot: int, version: int, tick: int) -> bool:
+        """Return whether a slot still has a version, and was last used before a tick."""
+        last_tick = self.tick.item(slot)
+        return bool(last_tick < tick and self.priority.item(slot) ^ last_tick == version)
+
     def buckets(self, keys: Keys) -> Integers:
         return keys.view(np.int64) & (self.count - 1)
 
     def find(self, keys: Keys) -> Integers:
         """Return the slot that each key is published in, or -1."""
-        if len(keys) < MANY_KEYS:
-            return self._find_in_buckets(keys)
-        # A bucket costs nine misses of the processor's cache, and a long chain is looked up again and again.
-        places = (keys >> (64 - HINT_BITS)).view(np.int64)
-        found = self._hints[places].astype(np.int64)
-        (unknown,) = (self.key[found] != keys).nonzero()
-        found[unknown] = self._find_in_buckets(keys[unknown])
-        self._hints[places[unknown]] = np.maximum(found[unknown], 0)
-        return found
-
-    @functools.cached_property
-    def _hints(self) -> NDArray[np.uint32]:
-        """Where this process last found some keys."""
-        return np.zeros(1 << HINT_BITS, np.uint32)
-
-    def _find_in_buckets(self, keys: Keys) -> Integers:
         if kernel.is_native:
             return np.frombuffer(kernel.native.find_slots(self.memory, keys.tobytes()), np.int64)
         buckets = self.buckets(keys)
@@ -208,6 +194,12 @@ class Rows:
                     self.index[number, way] = slot + 1
                     return
         self.index[bucket, -1] = slot + 1  # The block that had this entry misses, and is stored again.
+
+    def index_if_lost(self, slot: int) -> None:
+        """Enter a block that was published under the table's last size."""
+        key = self.key[slot : slot + 1].copy()
+        if key.item() and self.find(key).item() < 0:
+            self.add_to_index(slot, key.item())
 
     def copy_buckets(self, start: int, stop: int) -> None:
         """Copy some buckets of a doubled table to its new half. An entry in the wrong half counts as free."""
@@ -258,7 +250,7 @@ class Table:
     def __init__(self, directory: Directory, file: File, *, checks_rows: bool = True) -> None:
         """Map an existing table. Only checking its rows takes longer for a larger one."""
         self._directory = directory
-        self._inode = file.status.st_ino
+        self.inode = file.status.st_ino
         self._preamble = os.pread(file.fd, _PREAMBLE.size, 0).ljust(_PREAMBLE.size, b"\0")
         magic, version, generation = _PREAMBLE.unpack(self._preamble)
         self.generation: int = generation
@@ -269,14 +261,14 @@ class Table:
                 "untouched. Upgrade mooncake-conn, or choose another 'pool'."
             )
         if magic != MAGIC or not version or not file.is_allocated(HEADER_BYTES):
-            raise self._damage()
+            raise self.damage()
         header = map_file(file, HEADER_BYTES)
         self.spare_bytes = header[FIELDS_BYTES:]
         self._start = header.data
         self.header = self._start.cast("q")
         self._rows = self._map_rows(file)
         if not self._has_plausible_header() or (checks_rows and not self._rows.are_plausible()):
-            raise self._damage()
+            raise self.damage()
 
     @classmethod
     def open(
@@ -370,7 +362,7 @@ class Table:
         Ask before touching the mapping.
         """
         return (
-            self._directory.has_pages(TABLE_NAME, self._inode, table_bytes(self._rows.count))
+            self._directory.has_pages(TABLE_NAME, self.inode, table_bytes(self._rows.count))
             and self._start[: _PREAMBLE.size] == self._preamble
             and self._has_plausible_header()
         )
@@ -379,7 +371,7 @@ class Table:
         """Raise if the rows are damaged, and repair their sum. This reads the whole table."""
         rows = self.rows
         if not rows.are_plausible():
-            raise self._damage()
+            raise self.damage()
         if rows.size.sum() != self.header[Field.CHARGED]:
             with contextlib.suppress(BusyError), self.locked(timeout=0):
                 self.recount()
@@ -444,9 +436,9 @@ class Table:
 
     def _open_own_file(self) -> File:
         file = self._directory.open(TABLE_NAME)
-        if file.status.st_ino != self._inode:
+        if file.status.st_ino != self.inode:
             file.close()
-            raise self._damage()
+            raise self.damage()
         return file
 
     def _map_rows(self, file: File) -> Rows:
@@ -455,7 +447,7 @@ class Table:
         file.status = os.fstat(file.fd)
         is_plausible = MIN_SLOTS <= count <= MAX_SLOTS and count.bit_count() == 1
         if not is_plausible or not file.is_allocated(table_bytes(count)):
-            raise self._damage()
+            raise self.damage()
         return Rows(map_file(file, table_bytes(count), populate=False))
 
     def _has_plausible_header(self) -> bool:
@@ -470,7 +462,7 @@ class Table:
             and all(0 <= count < 1 << 62 for count in counts)
         )
 
-    def _damage(self) -> DamagedTableError:
+    def damage(self) -> DamagedTableError:
         return DamagedTableError(
             f"{self.path} is damaged. An engine, or {self._directory.command('check --fix')}, rebuilds it."
         )

@@ -23,18 +23,18 @@ def read_blocks(
     max_mappings: int,
     /,
 ) -> tuple[int, bool]: ...
-def write_blocks(
-    fds: list[int],
-    namespace: bytes,
-    hashes: list[bytes],
-    sizes: list[int],
-    buffers: Sequence[object],
-    rows: list[int] | None,
-    stamp: bytes,
-    max_mappings: list[int],
+
+# `pool` ends in the start of its slots' names, and its table's inode. `blocks` is as for `read_blocks`. `labels` has
+# the keys, the priorities, the tick, the time, the owner, the seconds to retain and the stamp. `candidates` is an array
+# of slots, each with its version. The result has each block's outcome, the evictions, and whether Python must step in.
+def store_blocks(
+    pool: tuple[_Directory, memoryview, str, int],
+    blocks: tuple[bytes, list[bytes], list[int], Sequence[object], list[int] | None],
+    labels: tuple[bytes, bytes, int, int, int, int, bytes],
+    candidates: bytes,
+    max_mappings: int,
     /,
-) -> None: ...
-def allocate(fds: list[int], sizes: list[int], /) -> int: ...
+) -> tuple[bytearray, int, bool]: ...
 def truncate(fds: list[int], /) -> int: ...
 
 # The result is an array of C ints: a descriptor for each name, or -1.
@@ -49,6 +49,9 @@ def find_slots(rows: memoryview, keys: bytes, /) -> bytearray: ...
 def read_history(rows: memoryview, keys: bytes, /) -> list[tuple[int, int]]: ...
 def write_history(rows: memoryview, keys: bytes, marks: bytes, tick: int, /) -> None: ...
 def publish_slots(rows: memoryview, slots: list[int], keys: bytes, /) -> None: ...
+def find_cohorts(
+    rows: memoryview, start: int, count: int, step: int, tick: int, /
+) -> tuple[bytes, bytes, bytes, int, int]: ...
 
 # The result is the address, and an object that keeps it mapped.
 def keep_mapping(fd: int, device: int, inode: int, size: int, max_mappings: int, /) -> tuple[int, object] | None: ...

@@ -39,7 +39,7 @@ def read_blocks(
     Also return whether the next one failed its checksum. Any other fault can be found without reading its payload.
     """
     if kernel.is_native:
-        arguments = (directory.for_kernel, namespace, list(hashes), list(sizes), *_for_kernel(blocks))
+        arguments = (directory.for_kernel, namespace, list(hashes), list(sizes), *for_kernel(blocks))
         return kernel.native.read_blocks(*arguments, verify, mapping.max_kept_mappings())
     _check_rows(blocks, sizes)
     failures = [(len(hashes), False)]
@@ -66,17 +66,6 @@ def read_blocks(
 
 def write_blocks(namespace: bytes, targets: Sequence[Target], blocks: Blocks, tenant: bytes) -> None:
     """Make each target a valid segment that holds its block."""
-    if not targets:
-        return
-    if kernel.is_native:
-        files, hashes, sizes, are_new = zip(*targets, strict=True)
-        fds = [file.fd for file in files]
-        max_mappings = mapping.max_kept_mappings()
-        limits = [0 if is_new else max_mappings for is_new in are_new]
-        buffers, rows = _for_kernel(blocks)
-        stamp = segment.new_stamp(tenant)
-        kernel.native.write_blocks(fds, namespace, [*hashes], [*sizes], buffers, rows, stamp, limits)
-        return
     _check_rows(blocks, [target.size for target in targets])
 
     def write_one(index: int) -> None:
@@ -95,7 +84,7 @@ def write_blocks(namespace: bytes, targets: Sequence[Target], blocks: Blocks, te
     for_each(write_one, len(targets), sum(target.size for target in targets))
 
 
-def _for_kernel(blocks: Blocks) -> tuple[list[object], list[int] | None]:
+def for_kernel(blocks: Blocks) -> tuple[list[object], list[int] | None]:
     if isinstance(blocks, ArrayRows):
         return list(blocks.arrays), list(blocks.block_ids)
     return list(blocks), None

@@ -19,6 +19,7 @@ SHM_PATH = "/dev/shm"
 TABLE_NAME = "table"
 # Any local user can list /dev/shm, and a hash confirms a guessed prompt. So the links that carry hashes have a folder.
 LINKS_NAME = "blocks"
+LOCK_NAMES = [f"locks.{number:x}" for number in range(64)]  # Empty files, for prefill_board.py.
 # Format 1 kept the links beside the slots.
 BLOCK_NAME = re.compile(r"(?:blocks/)?([0-9a-f]{32})\.((?:[0-9a-f]{2}){16,32})")
 SLOT_NAME = re.compile(r"slot\.([0-9a-f]{8})\.([0-9a-f]{1,6})")

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ...settings import MIN_CAPACITY_BYTES, Share, format_size
+from ...settings import MAX_CAPACITY_BYTES, MIN_CAPACITY_BYTES, Share, format_size
 from .directory import SHM_PATH
 
-MIN_FREE_INODES = 1024  # A batch of new blocks takes two each.
+SPARED_INODES = 1024
 
 # The files of cgroup v2 and v1: the limit, the usage, and the keys of the page cache, which the kernel can take back.
 _CGROUP_FILES = {
@@ -48,17 +48,18 @@ class Limit:
         return f"{self.name} has {format_size(self.free_bytes)} free of {format_size(self.total_bytes)}"
 
 
-def tmpfs_limit(path: str) -> Limit | None:
+def tmpfs_limit(path: str, slot_bytes: int = MAX_CAPACITY_BYTES) -> Limit | None:
     status = os.statvfs(path)
     if not status.f_blocks:
         return None  # Mounted without a size.
     total = status.f_blocks * status.f_frsize
     is_shm = os.path.isdir(SHM_PATH) and os.stat(path).st_dev == os.stat(SHM_PATH).st_dev
     fix = "Enlarge it (Docker: --shm-size; Kubernetes: the volume's sizeLimit), or lower 'capacity'."
-    if status.f_files and status.f_favail < MIN_FREE_INODES:
-        return Limit(path, total, 0, 0, "It has run out of inodes: mount it with a larger nr_inodes.")
     free = status.f_bavail * status.f_frsize
     spared = min(total // 4, 512 << 20) if is_shm else 0
+    nameable_bytes = max(status.f_favail - SPARED_INODES, 0) // 2 * slot_bytes  # A block's link takes an inode too.
+    if status.f_files and nameable_bytes < free - spared:
+        return Limit(path, total, nameable_bytes, 0, "It is running out of inodes: mount it with a larger nr_inodes.")
     return Limit(path, total, free, spared, fix)
 
 
@@ -82,8 +83,8 @@ def memory_limits() -> list[Limit]:
     return limits
 
 
-def tightest_limit(path: str) -> Limit:
-    return min(filter(None, [tmpfs_limit(path), *memory_limits()]), key=lambda limit: limit.room_bytes)
+def tightest_limit(path: str, slot_bytes: int = MAX_CAPACITY_BYTES) -> Limit:
+    return min(filter(None, [tmpfs_limit(path, slot_bytes), *memory_limits()]), key=lambda limit: limit.room_bytes)
 
 
 def resolve_capacity(capacity: int | Share | None, path: str) -> int:

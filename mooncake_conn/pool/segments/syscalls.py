@@ -8,7 +8,6 @@ from . import kernel
 from .directory import Directory
 from .file import File
 from .mapping import drop_kept_mapping
-from .threads import for_each
 
 
 def lock_slots(
@@ -16,7 +15,7 @@ def lock_slots(
 ) -> list[File | None]:
     """Lock the slots that are not busy and have this size, with all of their pages. Return None for each other one.
 
-    With a size of zero they are created. `held` closes them.
+    `held` closes them.
     """
     files: list[File | None] = []
     held.callback(close_files, files)
@@ -27,33 +26,12 @@ def lock_slots(
     for name in names:
         files.append(None)
         with contextlib.suppress(OSError), contextlib.ExitStack() as refused:
-            file = refused.enter_context(directory.open(name, create=not size))
+            file = refused.enter_context(directory.open(name))
             is_locked = file.try_lock(exclusive=not shared)
-            # An empty file that has a block's name too is no new one.
-            has_plain_links = file.status.st_nlink >= 1 if size else file.status.st_nlink == 1
-            if is_locked and has_plain_links and file.status.st_size == size and file.is_allocated(size):
+            if is_locked and file.status.st_nlink and file.status.st_size == size and file.is_allocated(size):
                 files[-1] = file
                 refused.pop_all()
     return files
-
-
-def allocate(files: list[File], sizes: list[int]) -> int:
-    """Give empty files their pages, and return how many leading ones got them."""
-    if kernel.is_native:
-        for file in files:
-            file.forget_status()
-        return kernel.native.allocate([file.fd for file in files], sizes)
-    failures = [len(files)]
-
-    def allocate_one(index: int) -> None:
-        with contextlib.suppress(OSError):
-            if not files[index].status.st_size:
-                files[index].allocate(sizes[index])
-                return
-        failures.append(index)
-
-    for_each(allocate_one, len(files), sum(sizes))
-    return min(failures)
 
 
 def truncate(files: list[File]) -> int:

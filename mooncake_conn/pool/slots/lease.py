@@ -4,38 +4,24 @@ A lease is a context manager. Its payloads are valid until it is closed, and it 
 """
 
 import contextlib
-import resource
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-import numpy as np
-
 from ...errors import MissReason
 from ..eviction.policy import Priorities
-from ..index.table import hash_keys, namespace_key
+from ..index.table import Keys, hash_keys, namespace_key
 from ..segments import copies, segment, syscalls
 from ..segments.buffers import Blocks, select
 from ..segments.directory import UntrustedFileError, block_name
 from ..segments.file import File
 from ..segments.mapping import Bytes, map_slot
 from ..segments.threads import for_each
-from .allocator import LockedSlot, Slots
+from .allocator import MAX_OPEN_SLOTS, LockedSlot, Slots
+from .room import Room
 
-# What one lease keeps locked and open.
-MAX_LEASE_BLOCKS = 64
-MAX_LEASE_BYTES = 128 << 20
-MAX_WIDE_LEASE_BLOCKS = 256
-DESCRIPTORS_PER_BLOCK = 64  # A wide lease takes one in so many of the descriptors that the process may have.
-
-
-def wide_lease_blocks() -> int:
-    """Return the most blocks for a lease that is filled by one copy.
-
-    Each copy gives the GIL up, and a busy thread then keeps it for longer than 64 small blocks take.
-    """
-    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return max(MAX_LEASE_BLOCKS, min(limit // DESCRIPTORS_PER_BLOCK, MAX_WIDE_LEASE_BLOCKS))
+MAX_LEASE_BYTES = 128 << 20  # What one lease keeps locked.
 
 
 @dataclass(frozen=True)
@@ -52,10 +38,13 @@ class BlockBatch:
     def __getitem__(self, span: slice) -> "BlockBatch":
         return BlockBatch(self.namespace, self.hashes[span], self.sizes[span])
 
-    def lease_spans(self, max_blocks: int = MAX_LEASE_BLOCKS) -> Iterator[slice]:
+    def keys(self) -> Keys:
+        return hash_keys(self.hashes) ^ namespace_key(self.namespace)
+
+    def lease_spans(self) -> Iterator[slice]:
         """Cut the batch into spans that each fit one lease."""
         largest = max(max(self.sizes, default=1), 1)
-        step = max(1, min(max_blocks, MAX_LEASE_BYTES // largest))
+        step = max(1, min(MAX_OPEN_SLOTS, MAX_LEASE_BYTES // largest))
         for start in range(0, len(self), step):
             yield slice(start, start + step)
 
@@ -242,18 +231,36 @@ class SegmentLease:
         return memory[: segment.content_bytes(len(payload))].data.toreadonly()
 
 
+def missing_blocks(slots: Slots, batch: BlockBatch, keys: Keys) -> list[int]:
+    """Return the indices of the blocks that a write must store. None of them is listed in the table afterwards."""
+    table = slots.table
+    rows = table.rows
+    last_expired = time.time() - table.ttl if table.ttl else -1
+    missing = []
+    for index, slot in enumerate(rows.find(keys).tolist()):
+        if slot >= 0:
+            name = block_name(batch.namespace, batch.hashes[index])
+            if rows.used.item(slot) <= last_expired:
+                rows.unindex(slot)  # An expired copy gives its name up to the new one.
+            elif slots.directory.exists(name):
+                continue
+            else:  # The table cannot know of a name that was deleted by hand.
+                slots.unindex_if_unnamed(name, keys[index : index + 1])
+        missing.append(index)
+    return missing
+
+
 class WriteLease(_Lease):
     """Slots for those blocks of a batch that the pool lacks, up to the first that finds no room.
 
     Fill them with `copy_from` or through `payloads`, then `commit`. Without that nothing is published.
     """
 
-    def __init__(self, slots: Slots, batch: BlockBatch, priorities: Priorities, num_later: int = 0) -> None:
-        """`num_later` blocks follow in later leases, so one search for victims can serve them too."""
-        super().__init__(slots, batch)
-        self._num_later = num_later
+    def __init__(self, room: Room, batch: BlockBatch, priorities: Priorities) -> None:
+        super().__init__(room.slots, batch)
+        self._room = room
         self._priorities = priorities
-        self._keys = hash_keys(batch.hashes) ^ namespace_key(batch.namespace)
+        self._keys = batch.keys()
         prefix = block_name(batch.namespace, b"")
         self._names = [prefix + block_hash.hex() for block_hash in batch.hashes]
         self._locked_slots: dict[int, LockedSlot] = {}  # By the block's index in the batch.
@@ -305,32 +312,17 @@ class WriteLease(_Lease):
     def _lock(self) -> None:
         slots = self._slots
         slots.directory.prepare_links()
-        missing = self._missing_blocks()
+        missing = missing_blocks(slots, self.batch, self._keys)
         slot_sizes = {size: segment.slot_bytes(size) for size in set(self.batch.sizes)}
         sizes = [slot_sizes[self.batch.sizes[index]] for index in missing]
-        tick, _, tenant, retain_seconds = self._priorities
-        owner = slots.table.owner_of(tenant)
-        locked_slots = slots.acquire(sizes, tick, self._held, slots.block_budget(), self._num_later, owner)
+        locked_slots = self._room.acquire(sizes, self._held)
         self._locked_slots = dict(zip(missing, locked_slots, strict=False))
         rows = slots.table.rows
+        retain_seconds = self._priorities.retain_seconds
         for index, locked in self._locked_slots.items():
-            rows.label(locked.slot, self.batch.namespace, self.batch.hashes[index], owner, retain_seconds)
+            rows.label(locked.slot, self.batch.namespace, self.batch.hashes[index], self._room.owner, retain_seconds)
         if len(locked_slots) < len(missing):
             self._num_with_room = missing[len(locked_slots)]
-
-    def _missing_blocks(self) -> list[int]:
-        table = self._slots.table
-        is_missing = table.find_fresh(self._keys) < 0
-        if table.ttl:
-            # An expired copy gives its name up to the new one.
-            listed = table.rows.find(self._keys[is_missing])
-            table.rows.unindex(listed[(listed >= 0) & (table.find_fresh(self._keys[is_missing]) < 0)])
-        # The table cannot know of a name that was deleted by hand.
-        for index in np.flatnonzero(~is_missing).tolist():
-            if not self._slots.directory.exists(self._names[index]):
-                is_missing[index] = True
-                self._slots.unindex_if_unnamed(self._names[index], self._keys[index : index + 1])
-        return list(np.flatnonzero(is_missing).tolist())
 
     def _key(self, index: int) -> bytes:
         return segment.key_of(self.batch.namespace, self.batch.hashes[index])

@@ -5,6 +5,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/file.h>
 #include <unistd.h>
@@ -45,7 +46,9 @@ static int locked(const struct directory *directory, int fd, int operation, size
     bool is_locked = !flock(fd, operation | LOCK_NB) && !fstat(fd, status);
     if (is_locked && trusts(directory, status) && status->st_nlink && is_allocated(status, size))
         return fd;
+    int error = is_locked ? EINVAL : errno;
     close_locked(fd);
+    errno = error;
     return -1;
 }
 
@@ -55,17 +58,27 @@ int open_locked(const struct directory *directory, const char *name, bool is_sha
     return locked(directory, fd, is_shared ? LOCK_SH : LOCK_EX, size, status);
 }
 
-int create_slot(const struct directory *directory, const char *name) {
-    if (directory->group >= 0)
-        return -1; // A group's file starts as a draft.
-    char path[PATH_MAX];
-    struct stat status;
-    int fd = open(path_of(directory, name, path), OPEN_FLAGS | O_CREAT | O_EXCL, 0600);
-    if (fd >= 0 && fchmod(fd, 0600)) {
-        close(fd);
+int create_slot(const struct directory *directory, const char *name, struct stat *status) {
+    // Another user must never meet the file before its mode is set, so a group's file starts as a draft.
+    bool is_private = directory->group < 0;
+    char draft[sizeof "draft." + 16], path[PATH_MAX];
+    unsigned long long number = 0;
+    if (!is_private && getentropy(&number, sizeof number))
         return -1;
-    }
-    return locked(directory, fd, LOCK_EX, 0, &status);
+    snprintf(draft, sizeof draft, "draft.%016llx", number);
+    int fd = open(path_of(directory, is_private ? name : draft, path), OPEN_FLAGS | O_CREAT | O_EXCL, 0600);
+    if (fd < 0)
+        return -1;
+    bool is_named = is_private ? !fchmod(fd, 0600)
+                               : !fchown(fd, -1, directory->group) && !fchmod(fd, 0660) &&
+                                     link_name(directory, draft, name);
+    if (!is_private)
+        unlink_name(directory, draft);
+    if (is_named)
+        return locked(directory, fd, LOCK_EX, 0, status);
+    close(fd);
+    errno = EINVAL;
+    return -1;
 }
 
 bool status_of(const struct directory *directory, const char *name, struct stat *status) {
@@ -73,17 +86,19 @@ bool status_of(const struct directory *directory, const char *name, struct stat 
     return !lstat(path_of(directory, name, path), status);
 }
 
+bool unlink_name(const struct directory *directory, const char *name) {
+    char path[PATH_MAX];
+    return !unlink(path_of(directory, name, path)) || errno == ENOENT;
+}
+
 bool unlink_own(const struct directory *directory, const char *name, int fd) {
-    char buffer[PATH_MAX];
-    const char *path = path_of(directory, name, buffer);
     struct stat own, named;
     if (fstat(fd, &own))
         return false;
-    if (lstat(path, &named))
+    if (!status_of(directory, name, &named))
         return errno == ENOENT;
-    if (named.st_ino == own.st_ino || (named.st_nlink == 1 && trusts(directory, &named)))
-        return !unlink(path) || errno == ENOENT;
-    return true;
+    bool is_own = named.st_ino == own.st_ino || (named.st_nlink == 1 && trusts(directory, &named));
+    return !is_own || unlink_name(directory, name);
 }
 
 bool link_name(const struct directory *directory, const char *source, const char *name) {

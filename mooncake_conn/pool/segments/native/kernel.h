@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
@@ -82,23 +83,34 @@ struct directory {
     long long group; // Negative for a private pool.
 };
 
-// These two return a locked descriptor, or -1.
+// These two return a locked descriptor, or -1 with errno set.
 int open_locked(const struct directory *directory, const char *name, bool is_shared, size_t size, struct stat *status);
-int create_slot(const struct directory *directory, const char *name);
+int create_slot(const struct directory *directory, const char *name, struct stat *status);
 bool is_allocated(const struct stat *status, size_t size);
-// These three return false with errno set.
+// These four return false with errno set.
 bool status_of(const struct directory *directory, const char *name, struct stat *status);
+bool unlink_name(const struct directory *directory, const char *name);
 bool unlink_own(const struct directory *directory, const char *name, int fd);
 bool link_name(const struct directory *directory, const char *source, const char *name);
 void close_locked(int fd);
 
 // table.c
 
-enum { NUM_WAYS = 8 };
+enum { NUM_WAYS = 8, NAMESPACE_BYTES = 16, MAX_HASH_BYTES = 32 };
 
 struct row {
     uint64_t key;
-    uint8_t other_fields[88];
+    int64_t priority;
+    int64_t tick;
+    int64_t size;
+    uint32_t used;
+    uint32_t owner;
+    uint16_t is_record;
+    uint16_t abandoned;
+    uint16_t hash_bytes;
+    uint16_t retained;
+    uint8_t namespace[NAMESPACE_BYTES];
+    uint8_t hash[MAX_HASH_BYTES];
     uint32_t index[NUM_WAYS];
     uint64_t history[NUM_WAYS];
 };
@@ -109,14 +121,25 @@ struct rows {
 };
 
 int64_t find_slot(struct rows rows, uint64_t key);
+void find_all_slots(struct rows rows, const uint64_t *keys, size_t count, int64_t *slots);
 // Return a key's entry in the history without its tag, or -1.
 int64_t read_past(struct rows rows, uint64_t key);
 void write_past(struct rows rows, uint64_t key, uint8_t mark, uint32_t tick);
 void publish_slot(struct rows rows, size_t slot, uint64_t key);
 
+// The fields are those of `Cohorts` in cohorts.py. Each array has room for one number for each row that is read.
+struct cohorts {
+    int64_t *leaders, *stops, *slots;
+    size_t count;
+    uint64_t latest_tick, charged_bytes;
+};
+
+bool find_cohorts(struct rows rows, size_t start, size_t num_rows, size_t step, int64_t tick, struct cohorts *cohorts);
+
 // segments.c: one block, between a segment and a caller's pieces.
 
-enum { KEY_BYTES = 64, STAMP_BYTES = 56, NAMESPACE_BYTES = 16, MAX_HASH_BYTES = 32, MAX_AXES = 64 };
+enum { KEY_BYTES = 64, STAMP_BYTES = 56, MAX_AXES = 64 };
+enum { BLOCK_NAME_BYTES = sizeof "blocks/." + 2 * (NAMESPACE_BYTES + MAX_HASH_BYTES) };
 
 // An array, as equal runs of adjacent bytes. The axes are those outside a run.
 struct piece {
@@ -139,6 +162,43 @@ struct block {
     bool is_corrupt; // Set by a read that fails the checksum.
 };
 
+size_t slot_bytes(size_t payload_bytes);
+const char *block_name(const uint8_t *namespace, const uint8_t *hash, size_t hash_bytes, char name[BLOCK_NAME_BYTES]);
 bool read_block(const struct directory *directory, struct block *block, bool verify, size_t max_mappings);
-// `stamp` is the header from its nonce on. Return zero or an errno.
-int write_block(int fd, const struct block *block, const uint8_t *stamp, size_t max_mappings);
+// `stamp` is the header from its nonce on.
+bool write_block(int fd, const struct stat *status, const struct block *block, const uint8_t *stamp,
+                 size_t max_mappings);
+
+// slots.c: a batch of blocks, from their victims' eviction to their publication.
+
+struct candidate {
+    int64_t slot;
+    int64_t version;
+};
+
+enum outcome { MISSING, STORED, PRESENT };
+
+struct storing {
+    struct directory directory;
+    struct rows rows;
+    const char *slot_prefix;
+    unsigned long long table_inode;
+    const struct block *blocks;
+    const uint64_t *keys;
+    const int64_t *priorities;
+    const struct candidate *candidates;
+    size_t num_candidates;
+    long long tick;
+    unsigned int used, owner;
+    unsigned short retained;
+    const uint8_t *stamp;
+    ssize_t max_mappings;
+
+    uint8_t *outcomes; // One for each block.
+    atomic_size_t num_tried;
+    atomic_size_t num_evicted;
+    atomic_bool needs_repair;
+    pthread_mutex_t index_mutex;
+};
+
+bool store_block(void *storing, size_t index);

@@ -8,12 +8,11 @@
 #include "kernel.h"
 
 #include <errno.h>
-#include <fcntl.h>
-#include <pthread.h>
 #include <string.h>
 #include <unistd.h>
 
 enum { MIN_BYTES_WITHOUT_GIL = 256 << 10 };
+enum { CALLS_BYTES = 32 << 10 }; // The system calls that read a block cost about as much as copying so many bytes.
 
 static PyThreadState *release_gil_for(size_t num_bytes) {
     return num_bytes >= MIN_BYTES_WITHOUT_GIL ? PyEval_SaveThread() : NULL;
@@ -39,6 +38,18 @@ static int parse_directory(PyObject *object, void *result) {
     directory->root_length = length;
     directory->user = geteuid();
     return 1;
+}
+
+// The rows' memory stays mapped for the call, since the caller holds the array.
+static int parse_rows(PyObject *object, void *result) {
+    struct rows *rows = result;
+    Py_buffer view;
+    if (PyObject_GetBuffer(object, &view, PyBUF_WRITABLE))
+        return 0;
+    *rows = (struct rows){view.buf, view.len / sizeof(struct row)};
+    PyBuffer_Release(&view);
+    bool is_table = rows->count >= 2 && !(rows->count & (rows->count - 1)) && !((uintptr_t)rows->each % 8);
+    return is_table || fail(PyExc_ValueError, "These are not the rows of a table.");
 }
 
 // These three set an exception for a missing item or one of another type.
@@ -245,8 +256,7 @@ static PyObject *read_blocks(PyObject *module, PyObject *arguments) {
                           &rows, &reading.verify, &reading.max_mappings))
         return NULL;
     if (hold_blocks(blocks, namespace, namespace_bytes, hashes, sizes, buffers, rows, PyBUF_STRIDED)) {
-        // Each block's system calls cost about as much as copying this many bytes.
-        size_t effort = blocks->total_bytes + blocks->count * (32 << 10);
+        size_t effort = blocks->total_bytes + blocks->count * CALLS_BYTES;
         PyThreadState *thread = release_gil_for(effort);
         size_t count = for_each(read_one, &reading, blocks->count, effort);
         retake_gil(thread);
@@ -257,105 +267,48 @@ static PyObject *read_blocks(PyObject *module, PyObject *arguments) {
     return result;
 }
 
-// A descriptor, and a number that goes with it.
-struct slot {
-    Py_ssize_t fd;
-    Py_ssize_t number;
-};
-
-static struct slot *parse_slots(PyObject *fds, PyObject *numbers, size_t count) {
-    struct slot *slots = PyMem_New(struct slot, count);
-    if (!slots)
-        PyErr_NoMemory();
-    for (size_t i = 0; slots && i < count; i++) {
-        if (!integer_at(fds, i, &slots[i].fd) || !integer_at(numbers, i, &slots[i].number)) {
-            PyMem_Free(slots);
-            return NULL;
-        }
-    }
-    return slots;
-}
-
-struct writing {
-    struct blocks blocks;
-    struct slot *slots; // Each with the number of kept mappings below which it is mapped.
-    const uint8_t *stamp;
-    atomic_int error;
-};
-
-static bool write_one(void *context, size_t index) {
-    struct writing *writing = context;
-    struct slot slot = writing->slots[index];
-    int error = write_block(slot.fd, &writing->blocks.each[index], writing->stamp, slot.number);
-    if (error)
-        writing->error = error;
-    return !error;
-}
-
-static PyObject *write_blocks(PyObject *module, PyObject *arguments) {
-    struct writing writing = {.error = ENOMEM};
-    struct blocks *blocks = &writing.blocks;
+static PyObject *store_blocks(PyObject *module, PyObject *arguments) {
+    struct storing storing = {.index_mutex = PTHREAD_MUTEX_INITIALIZER};
+    struct blocks blocks = {0};
     const uint8_t *namespace;
-    Py_ssize_t namespace_bytes, stamp_bytes;
-    PyObject *fds, *hashes, *sizes, *buffers, *rows, *limits, *result = NULL;
-    if (!PyArg_ParseTuple(arguments, "O!y#O!O!O!Oy#O!", &PyList_Type, &fds, &namespace, &namespace_bytes, &PyList_Type,
-                          &hashes, &PyList_Type, &sizes, &PyList_Type, &buffers, &rows, &writing.stamp, &stamp_bytes,
-                          &PyList_Type, &limits))
+    Py_ssize_t namespace_bytes, keys_bytes, priorities_bytes, candidates_bytes, stamp_bytes;
+    PyObject *hashes, *sizes, *buffers, *rows, *outcomes = NULL;
+    if (!PyArg_ParseTuple(arguments, "(O&O&sK)(y#O!O!O!O)(y#y#LIIHy#)y#n", parse_directory, &storing.directory,
+                          parse_rows, &storing.rows, &storing.slot_prefix, &storing.table_inode, &namespace,
+                          &namespace_bytes, &PyList_Type, &hashes, &PyList_Type, &sizes, &PyList_Type, &buffers, &rows,
+                          &storing.keys, &keys_bytes, &storing.priorities, &priorities_bytes, &storing.tick,
+                          &storing.used, &storing.owner, &storing.retained, &storing.stamp, &stamp_bytes,
+                          &storing.candidates, &candidates_bytes, &storing.max_mappings))
         return NULL;
-    if (stamp_bytes != STAMP_BYTES)
-        return PyErr_Format(PyExc_ValueError, "A stamp has %d bytes.", STAMP_BYTES);
-    if (hold_blocks(blocks, namespace, namespace_bytes, hashes, sizes, buffers, rows, PyBUF_STRIDED_RO))
-        writing.slots = parse_slots(fds, limits, blocks->count);
-    if (writing.slots) {
-        PyThreadState *thread = release_gil_for(blocks->total_bytes);
-        size_t count = for_each(write_one, &writing, blocks->count, blocks->total_bytes);
+    if (stamp_bytes != STAMP_BYTES || keys_bytes != 8 * PyList_Size(hashes) || priorities_bytes != keys_bytes)
+        return PyErr_Format(PyExc_ValueError, "Give a stamp of %d bytes, and each block's key and priority.", STAMP_BYTES);
+    if (hold_blocks(&blocks, namespace, namespace_bytes, hashes, sizes, buffers, rows, PyBUF_STRIDED_RO))
+        outcomes = PyByteArray_FromStringAndSize(NULL, blocks.count);
+    if (outcomes) {
+        storing.blocks = blocks.each;
+        storing.num_candidates = candidates_bytes / sizeof(struct candidate);
+        storing.outcomes = memset(PyByteArray_AsString(outcomes), MISSING, blocks.count);
+        size_t effort = blocks.total_bytes + blocks.count * 2 * CALLS_BYTES;
+        PyThreadState *thread = release_gil_for(effort);
+        for_each(store_block, &storing, blocks.count, effort);
         retake_gil(thread);
-        errno = writing.error;
-        result = count < blocks->count ? PyErr_SetFromErrno(PyExc_OSError) : Py_NewRef(Py_None);
     }
-    PyMem_Free(writing.slots);
-    release_blocks(blocks);
-    return result;
+    release_blocks(&blocks);
+    return Py_BuildValue("NnO", outcomes, (Py_ssize_t)storing.num_evicted, storing.needs_repair ? Py_True : Py_False);
 }
 
 // Files.
 
-static bool allocate_one(void *context, size_t index) {
-    struct slot *slots = context;
-    struct stat status;
-    return !fstat(slots[index].fd, &status) && !status.st_size &&
-           !posix_fallocate(slots[index].fd, 0, slots[index].number) &&
-           !ftruncate(slots[index].fd, slots[index].number); // File.allocate says why.
-}
-
-static PyObject *allocate(PyObject *module, PyObject *arguments) {
-    PyObject *fds, *sizes;
-    if (!PyArg_ParseTuple(arguments, "O!O!", &PyList_Type, &fds, &PyList_Type, &sizes))
-        return NULL;
-    size_t count = PyList_Size(fds);
-    struct slot *slots = parse_slots(fds, sizes, count);
-    if (!slots)
-        return NULL;
-    size_t total_bytes = 0;
-    for (size_t i = 0; i < count; i++)
-        total_bytes += slots[i].number;
-    PyThreadState *thread = release_gil_for(total_bytes);
-    count = for_each(allocate_one, slots, count, total_bytes);
-    retake_gil(thread);
-    PyMem_Free(slots);
-    return PyLong_FromSize_t(count);
-}
-
-// Leave the bytes that were freed in the slot's number, or a negated errno.
+// Leave the bytes that were freed in place of the descriptor, or a negated errno.
 static bool truncate_one(void *context, size_t index) {
-    struct slot *slot = (struct slot *)context + index;
+    Py_ssize_t *number = (Py_ssize_t *)context + index;
     struct stat status;
-    if (fstat(slot->fd, &status) || ftruncate(slot->fd, 0)) {
-        slot->number = -errno;
+    if (fstat(*number, &status) || ftruncate(*number, 0)) {
+        *number = -errno;
         return false;
     }
     drop_mapping(status.st_dev, status.st_ino);
-    slot->number = status.st_blocks * 512;
+    *number = status.st_blocks * 512;
     return true;
 }
 
@@ -364,17 +317,23 @@ static PyObject *truncate_files(PyObject *module, PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "O!", &PyList_Type, &fds))
         return NULL;
     size_t count = PyList_Size(fds);
-    struct slot *slots = parse_slots(fds, fds, count);
-    if (!slots)
-        return NULL;
+    Py_ssize_t *numbers = PyMem_New(Py_ssize_t, count);
+    if (!numbers)
+        return PyErr_NoMemory();
+    for (size_t i = 0; i < count; i++) {
+        if (!integer_at(fds, i, &numbers[i])) {
+            PyMem_Free(numbers);
+            return NULL;
+        }
+    }
     PyThreadState *thread = PyEval_SaveThread();
-    size_t num_done = for_each(truncate_one, slots, count, 0);
+    size_t num_done = for_each(truncate_one, numbers, count, 0);
     retake_gil(thread);
     size_t num_bytes = 0;
     for (size_t i = 0; i < num_done; i++)
-        num_bytes += slots[i].number;
-    int error = num_done < count ? -slots[num_done].number : 0;
-    PyMem_Free(slots);
+        num_bytes += numbers[i];
+    int error = num_done < count ? -numbers[num_done] : 0;
+    PyMem_Free(numbers);
     errno = error;
     return error ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromSize_t(num_bytes);
 }
@@ -394,9 +353,8 @@ static PyObject *lock_slots(PyObject *module, PyObject *arguments) {
     // Nothing can fail once a file is open, so no descriptor is lost.
     PyObject *result = PyBytes_FromStringAndSize(NULL, count * sizeof(int));
     for (Py_ssize_t i = 0; result && i < count; i++) {
-        const char *name = text_at(names, i);
         struct stat status;
-        int fd = size ? open_locked(&directory, name, is_shared, size, &status) : create_slot(&directory, name);
+        int fd = open_locked(&directory, text_at(names, i), is_shared, size, &status);
         memcpy(PyBytes_AsString(result) + i * sizeof fd, &fd, sizeof fd);
     }
     return result;
@@ -461,18 +419,6 @@ static PyObject *extent_of(PyObject *module, PyObject *arguments) {
 
 // The table.
 
-// The rows' memory stays mapped for the call, since the caller holds both the array and the GIL.
-static int parse_rows(PyObject *object, void *result) {
-    struct rows *rows = result;
-    Py_buffer view;
-    if (PyObject_GetBuffer(object, &view, PyBUF_WRITABLE))
-        return 0;
-    *rows = (struct rows){view.buf, view.len / sizeof(struct row)};
-    PyBuffer_Release(&view);
-    bool is_table = rows->count >= 2 && !(rows->count & (rows->count - 1)) && !((uintptr_t)rows->each % 8);
-    return is_table || fail(PyExc_ValueError, "These are not the rows of a table.");
-}
-
 static uint64_t key_at(const char *keys, Py_ssize_t index) {
     uint64_t key;
     memcpy(&key, keys + index * sizeof key, sizeof key);
@@ -487,14 +433,8 @@ static PyObject *find_slots(PyObject *module, PyObject *arguments) {
         return NULL;
     Py_ssize_t count = length / sizeof(uint64_t);
     PyObject *result = PyByteArray_FromStringAndSize(NULL, count * sizeof(int64_t));
-    char *values = result ? PyByteArray_AsString(result) : NULL;
-    for (Py_ssize_t i = 0; values && i < count; i++) {
-        // A large table is not in the cache, so fetch the buckets of later keys meanwhile.
-        if (i + 8 < count)
-            __builtin_prefetch((const void *)rows.each[key_at(keys, i + 8) & (rows.count - 1)].index);
-        int64_t value = find_slot(rows, key_at(keys, i));
-        memcpy(values + i * sizeof value, &value, sizeof value);
-    }
+    if (result)
+        find_all_slots(rows, (const uint64_t *)keys, count, (int64_t *)PyByteArray_AsString(result));
     return result;
 }
 
@@ -550,6 +490,29 @@ static PyObject *publish_slots(PyObject *module, PyObject *arguments) {
         publish_slot(rows, slot, key_at(keys, i));
     }
     Py_RETURN_NONE;
+}
+
+static PyObject *list_cohorts(PyObject *module, PyObject *arguments) {
+    struct rows rows;
+    Py_ssize_t start, count, step;
+    long long tick;
+    if (!PyArg_ParseTuple(arguments, "O&nnnL", parse_rows, &rows, &start, &count, &step, &tick))
+        return NULL;
+    if (start < 0 || count < 1 || step < 1 || (size_t)(start + (count - 1) * step) >= rows.count)
+        return PyErr_Format(PyExc_IndexError, "These rows are outside the table.");
+    int64_t *numbers = PyMem_New(int64_t, 3 * count);
+    struct cohorts found = {.leaders = numbers, .stops = numbers + count, .slots = numbers + 2 * count};
+    PyObject *result;
+    if (numbers && find_cohorts(rows, start, count, step, tick, &found)) {
+        Py_ssize_t length = found.count * sizeof(int64_t);
+        Py_ssize_t slots_length = found.count ? found.stops[found.count - 1] * sizeof(int64_t) : 0;
+        result = Py_BuildValue("y#y#y#KK", found.leaders, length, found.stops, length, found.slots, slots_length,
+                               found.latest_tick, found.charged_bytes);
+    } else {
+        result = PyErr_NoMemory();
+    }
+    PyMem_Free(numbers);
+    return result;
 }
 
 // Mappings.
@@ -666,8 +629,7 @@ static PyMethodDef functions[] = {
     {"limit_threads", limit_threads, METH_VARARGS, NULL},
     {"measure", measure, METH_VARARGS, NULL},
     {"read_blocks", read_blocks, METH_VARARGS, NULL},
-    {"write_blocks", write_blocks, METH_VARARGS, NULL},
-    {"allocate", allocate, METH_VARARGS, NULL},
+    {"store_blocks", store_blocks, METH_VARARGS, NULL},
     {"truncate", truncate_files, METH_VARARGS, NULL},
     {"lock_slots", lock_slots, METH_VARARGS, NULL},
     {"unlink_names", unlink_names, METH_VARARGS, NULL},
@@ -678,6 +640,7 @@ static PyMethodDef functions[] = {
     {"read_history", read_history, METH_VARARGS, NULL},
     {"write_history", write_history, METH_VARARGS, NULL},
     {"publish_slots", publish_slots, METH_VARARGS, NULL},
+    {"find_cohorts", list_cohorts, METH_VARARGS, NULL},
     {"keep_mapping", keep_mapping, METH_VARARGS, NULL},
     {"drop_mapping", drop_one, METH_VARARGS, NULL},
     {"drop_all_mappings", drop_all, METH_NOARGS, NULL},

@@ -2,7 +2,6 @@
 
 #include "kernel.h"
 
-#include <errno.h>
 #include <string.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -100,7 +99,7 @@ static void gather(struct cursor *cursor, struct hasher *hasher, uint8_t *to, si
     }
 }
 
-static size_t slot_bytes(size_t payload_bytes) {
+size_t slot_bytes(size_t payload_bytes) {
     size_t page = getpagesize();
     return (sizeof(struct header) + payload_bytes + sizeof(struct trailer) + page - 1) / page * page;
 }
@@ -130,6 +129,13 @@ static char *append_hex(char *text, const uint8_t *bytes, size_t length) {
         *text++ = "0123456789abcdef"[bytes[i] & 15];
     }
     return text;
+}
+
+const char *block_name(const uint8_t *namespace, const uint8_t *hash, size_t hash_bytes, char name[BLOCK_NAME_BYTES]) {
+    char *end = append_hex(stpcpy(name, "blocks/"), namespace, NAMESPACE_BYTES);
+    *end++ = '.';
+    *append_hex(end, hash, smaller(hash_bytes, MAX_HASH_BYTES)) = '\0';
+    return name;
 }
 
 static bool read_exactly(int fd, const struct mapping *mapping, void *to, size_t length, size_t offset) {
@@ -179,11 +185,8 @@ static bool read_locked(int fd, const struct mapping *mapping, struct block *blo
 }
 
 bool read_block(const struct directory *directory, struct block *block, bool verify, size_t max_mappings) {
-    char name[sizeof "blocks/." + 2 * (NAMESPACE_BYTES + MAX_HASH_BYTES)] = "blocks/";
-    char *end = append_hex(name + strlen(name), block->namespace, NAMESPACE_BYTES);
-    *end++ = '.';
-    *append_hex(end, block->hash, block->hash_bytes) = '\0';
-
+    char name[BLOCK_NAME_BYTES];
+    block_name(block->namespace, block->hash, block->hash_bytes, name);
     struct stat status;
     int fd = open_locked(directory, name, true, slot_bytes(block->size), &status);
     if (fd < 0)
@@ -209,14 +212,7 @@ static void write_to_mapping(uint8_t *segment, const struct header *header, stru
     memcpy(end, &trailer, sizeof trailer);
 }
 
-static int write_exactly(int fd, const struct iovec *runs, int num_runs, size_t length, size_t offset) {
-    ssize_t written = pwritev(fd, runs, num_runs, offset);
-    if (written < 0)
-        return errno;
-    return (size_t)written == length ? 0 : ENOSPC; // A full tmpfs returns a short count.
-}
-
-static int write_to_descriptor(int fd, struct header *header, struct cursor *cursor, struct hasher *hasher) {
+static bool write_to_descriptor(int fd, struct header *header, struct cursor *cursor, struct hasher *hasher) {
     struct iovec runs[MAX_WRITTEN_RUNS] = {{header, sizeof *header}};
     size_t end = sizeof *header + header->payload_bytes;
     size_t start = 0;
@@ -230,34 +226,29 @@ static int write_to_descriptor(int fd, struct header *header, struct cursor *cur
             runs[num_runs] = (struct iovec){run, length};
             offset += length;
         }
-        int error = write_exactly(fd, runs, num_runs, offset - start, start);
-        if (error)
-            return error;
+        if (pwritev(fd, runs, num_runs, start) != (ssize_t)(offset - start))
+            return false;
         for (int i = first_run; i < num_runs; i++)
             hasher_add(hasher, runs[i].iov_base, runs[i].iov_len);
         start = offset;
     }
     struct trailer trailer = {hasher_finish(hasher), header->nonce};
     struct iovec last[] = {{&trailer, sizeof trailer}, {zeros, padding_bytes(header->payload_bytes)}};
-    return write_exactly(fd, last, 2, last[0].iov_len + last[1].iov_len, end);
+    return pwritev(fd, last, 2, end) == (ssize_t)(last[0].iov_len + last[1].iov_len);
 }
 
-int write_block(int fd, const struct block *block, const uint8_t *stamp, size_t max_mappings) {
-    struct stat status;
-    if (fstat(fd, &status))
-        return errno;
-    if (!is_allocated(&status, slot_bytes(block->size)))
-        return EIO; // Something that ignores the lock has changed the file.
+bool write_block(int fd, const struct stat *status, const struct block *block, const uint8_t *stamp,
+                 size_t max_mappings) {
     struct header header = {key_of(block), block->size, 0, {0}};
     memcpy((uint8_t *)&header + sizeof header - STAMP_BYTES, stamp, STAMP_BYTES);
     struct hasher hasher;
     start_checksum(&hasher, &header.key, block->size);
     struct cursor cursor;
     start_cursor(&cursor, block);
-    struct mapping *mapping = acquire_mapping(fd, &status, max_mappings);
+    struct mapping *mapping = acquire_mapping(fd, status, max_mappings);
     if (!mapping)
         return write_to_descriptor(fd, &header, &cursor, &hasher);
     write_to_mapping(mapping->address, &header, &cursor, &hasher);
     release_mapping(mapping);
-    return 0;
+    return true;
 }
