@@ -1,6 +1,8 @@
 """Runs the leader's jobs on one rank's slots."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -29,9 +31,11 @@ class Copy(Future[bool]):
         super().__init__()
         self.job = job
         self.outcome = Outcome()
+        self.is_wanted = True
         self._copier = copier
 
     def cancel(self) -> bool:
+        self.is_wanted = False
         if not self.done():
             self._copier.cancel([self.job.id])
         return False
@@ -41,12 +45,22 @@ class Copy(Future[bool]):
         self.set_result(outcome.reason is None)
 
 
+class _Unplaced(NamedTuple):
+    """A job whose slots are on their way from the device."""
+
+    copy: Copy
+    slots: Mapping[int, Slots]
+    have_arrived: Any  # An event.
+    run: Callable[[Job], None]
+
+
 class Copies:
     def __init__(self, copier: Copier, page_size: int, forward_stream: Any) -> None:
         """`forward_stream` is the CUDA stream that runs the model, or None on a CPU."""
         self._copier = copier
         self._page_size = page_size
         self._forward_stream = forward_stream
+        self._unplaced: deque[_Unplaced] = deque()
         self._running: dict[int, Copy] = {}
         self._faults = FaultLog()
 
@@ -57,12 +71,17 @@ class Copies:
         return self._start(job, slots, lambda placed: self._copier.save([placed]))
 
     def poll(self) -> None:
+        while self._unplaced and self._unplaced[0].have_arrived.query():
+            self._run(self._unplaced.popleft())
         if self._running:
             for job_id, outcome in self._copier.take_results():
                 if job_id in self._running:
                     self._running.pop(job_id).end(outcome)
 
     def drain(self) -> None:
+        for each in self._unplaced:
+            each.have_arrived.synchronize()
+        self.poll()
         self._copier.drain()
         self.poll()
 
@@ -71,19 +90,35 @@ class Copies:
         self._copier.close()
 
     def _start(self, job: Job, slots: Mapping[int, Slots], run: Callable[[Job], None]) -> Copy:
+        """Reading the slots at once would wait for the forward pass, and so stall overlap scheduling."""
         copy = Copy(job, self._copier)
-        try:
-            placed = self._place(job, slots)
+        with self._failing(copy):
+            on_host = {key: Slots(each.tokens.to("cpu", non_blocking=True), each.end) for key, each in slots.items()}
+            have_arrived = torch.get_device_module(next(iter(slots.values())).tokens.device).Event()
+            have_arrived.record()
+            self._unplaced.append(_Unplaced(copy, on_host, have_arrived, run))
+        self.poll()
+        return copy
+
+    def _run(self, unplaced: _Unplaced) -> None:
+        copy = unplaced.copy
+        if not copy.is_wanted:
+            copy.end(Outcome(reason=MissReason.CANCELLED))
+            return
+        with self._failing(copy):
+            placed = self._place(copy.job, unplaced.slots)
             # The forward pass under way may still write these slots, or read those that were freed just now.
             with torch.cuda.stream(self._forward_stream):
-                run(placed)
+                unplaced.run(placed)
+            self._running[placed.id] = copy
+
+    @contextlib.contextmanager
+    def _failing(self, copy: Copy) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
             self._faults.warn("start", f"A copy could not start, and counts as a miss: {error!r}. Please report this.")
             copy.end(Outcome(reason=MissReason.ERROR))
-        else:
-            self._running[job.id] = copy
-            self.poll()
-        return copy
 
     def _place(self, job: Job, slots: Mapping[int, Slots]) -> Job:
         """Turn the blocks' places in the chain into this rank's pages."""

@@ -47,8 +47,8 @@ def cache_groups(tree: Any, model: torch.nn.Module, ranks: Ranks) -> dict[int, C
 
 
 def page_ids(slots: torch.Tensor, page_size: int) -> list[int]:
-    """Return the pages that these token slots fill. This waits until the device has computed the slots."""
-    pages = slots.cpu().view(-1, page_size)
+    """Return the pages that these token slots fill."""
+    pages = slots.view(-1, page_size)
     ids = pages[:, 0] // page_size
     if not torch.equal(pages, ids[:, None] * page_size + torch.arange(page_size)):
         raise ValueError("Some token slots do not fill whole pages.")

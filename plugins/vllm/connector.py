@@ -140,6 +140,8 @@ class MooncakeShmConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return bool(self._kv_transfer_config.is_kv_consumer)
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
+        if self._scheduler.is_sleeping(request):
+            return None, False
         # Always asynchronous: a synchronous load enters vLLM's prefix cache before it is known to have succeeded.
         with self._guard() as scheduler:
             num_tokens = scheduler.look_up(request, num_computed_tokens)

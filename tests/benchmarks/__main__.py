@@ -8,11 +8,13 @@ from tests.benchmarks.figures import Report, load_figures
 
 BENCHMARKS = (
     "pool",
+    "saves",
     "mooncake_store",
     "engine",
     "peers",
     "long_prompt",
     "fan_out",
+    "waiting",
     "sglang",
     "routing",
     "eviction",

@@ -35,6 +35,10 @@ def ratios(numerators, denominators):
     return [top / bottom for top, bottom in zip(numerators, denominators, strict=True)]
 
 
+def in_ms(ours, theirs):
+    return f"{statistics.median(ours) * 1000:.2f} ms against {statistics.median(theirs) * 1000:.2f}"
+
+
 def load_figures(benchmark):
     """The figures of a benchmark's last run, by name."""
     file = RESULTS / f"{benchmark}.json"

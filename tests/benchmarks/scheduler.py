@@ -1,7 +1,6 @@
 """What the connector costs vLLM's scheduler on a long document, and what choosing victims costs in a large table."""
 
 import gc
-import statistics
 import tempfile
 import time
 from collections import Counter
@@ -15,7 +14,7 @@ from mooncake_conn.pool.eviction.victims import Victims
 from mooncake_conn.pool.index.table import MAX_TICK, Table
 from mooncake_conn.pool.segments.directory import Directory
 from mooncake_conn.settings import MAX_CAPACITY_BYTES, Settings
-from tests.benchmarks.figures import Report, ratios, scratch_pool, seconds
+from tests.benchmarks.figures import Report, in_ms, ratios, scratch_pool, seconds
 from tests.plugins import rig
 from tests.plugins.rig.forward import AttentionCache
 
@@ -121,10 +120,6 @@ def long_document(report):
     report.add(name, ratios(steps["long"], steps["short"]), "<= 1.2", detail=in_ms(steps["long"], steps["short"]))
     pair = admissions["long"], admissions["without"]
     report.add("admitting 32 requests of 128k tokens, to no connector", ratios(*pair), "<= 1.5", detail=in_ms(*pair))
-
-
-def in_ms(ours, theirs):
-    return f"{statistics.median(ours) * 1000:.2f} ms against {statistics.median(theirs) * 1000:.2f}"
 
 
 def slowest_victim(num_rows, num_tenants=0):

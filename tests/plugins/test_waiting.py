@@ -1,15 +1,18 @@
 """A request waits for another engine that is computing its prefix, and never for long in vain."""
 
+import fcntl
 import queue
 import threading
 import time
 from multiprocessing.pool import ThreadPool
+from unittest import mock
 
 import pytest
 
 from mooncake_conn import Pool
 from mooncake_conn.client import prefill_board, prefill_lock, prefill_rate
 from mooncake_conn.pool.admin.audit import audit
+from mooncake_conn_plugins.vllm.scheduler import prefill_locks
 from tests.plugins.rig import HASHES_LOOKAHEAD, multi_connector, prompt
 from tests.plugins.support import assert_nothing_left, counts, faults, serve
 from tests.plugins.test_chaos import run_chaos
@@ -146,6 +149,69 @@ def test_siblings_wait_together_and_then_load_once(pair):
     run_together(leader, waiter)
     assert_answered(waiting, *siblings)
     assert counts(waiter)["hit_tokens"] == WHOLE_BLOCKS
+    assert (counts(waiter)["waits"], counts(waiter)["wait_saved_tokens"]) == (5, WHOLE_BLOCKS - 288)
+
+
+@pytest.mark.every_release
+def test_one_waiter_polls_for_all_that_share_its_wait(pair, monkeypatch):
+    monkeypatch.setattr(prefill_lock, "MAX_POLL_SECONDS", 0)
+    leader, _, waiter, waiting = pair(max_seqs=32)
+
+    def cost_of_a_step():
+        calls = []
+        with monkeypatch.context() as patch:
+            for owner, name in ((fcntl, "fcntl"), (waiter.scheduler.kv_cache_manager.block_pool, "get_cached_block")):
+                patch.setattr(owner, name, mock.Mock(wraps=getattr(owner, name)))
+                calls.append(getattr(owner, name))
+            assert not waiter.step()
+        polls, local_lookups = calls
+        return sum(call.args[1] == fcntl.F_OFD_GETLK for call in polls.call_args_list), local_lookups.call_count
+
+    monkeypatch.setattr(prefill_locks, "NUM_STEPS_BEFORE_SLEEP", 100)
+    alone = cost_of_a_step()
+    others = [waiter.add(PROMPT + prompt(40, seed), 3) for seed in range(20)]
+    waiter.step()
+    assert (0, 0) < cost_of_a_step() <= (2 * alone[0], 2 * alone[1])
+    run_together(leader, waiter)
+    assert_answered(waiting, *others)
+    assert all(result.reused >= WHOLE_BLOCKS for result in others)
+
+
+@pytest.mark.parametrize("aborted", [0, 1], ids=["the one that polls", "one that sleeps"])
+def test_a_shared_wait_goes_on_without_an_aborted_request(pair, aborted):
+    leader, _, waiter, waiting = pair()
+    results = [waiting, *(waiter.add(PROMPT, 3) for _ in range(2))]
+    waiter.step()
+    waiter.abort(results.pop(aborted).id)
+    run_together(leader, waiter)
+    assert_answered(*results)
+    assert [result.reused for result in results] == [WHOLE_BLOCKS] * 2
+
+
+def test_a_request_does_not_sleep_through_a_longer_wait_than_its_own(make_engine):
+    leader, waiter = make_engine(max_batch_tokens=200), make_engine()
+    leader.add(prompt(2000))
+    leader.step()
+    longer, shorter = waiter.add(prompt(2000)), waiter.add(prompt(800) + prompt(100, seed=1))
+    for _ in range(3):
+        waiter.step()
+        leader.step()
+    while shorter.finish_reason is None:
+        waiter.step()
+    assert (shorter.reused, longer.tokens) == (800, [])
+    run_together(leader, waiter)
+    assert_answered(longer, shorter)
+
+
+def test_those_that_sleep_give_up_with_the_one_that_polls(pair, monkeypatch):
+    _, _, waiter, waiting = pair()
+    sleeping = waiter.add(PROMPT, 3)
+    waiter.step()
+    monkeypatch.setattr(prefill_board, "STOPPED_AFTER_SECONDS", 10**6)
+    monkeypatch.setattr(time, "monotonic", lambda now=time.monotonic: now() + 3600)
+    waiter.run()
+    assert_answered(waiting, sleeping)
+    assert faults(waiter)["abandoned_waits slow"] >= 1
 
 
 def test_a_lock_outlives_its_request_until_the_delayed_save_ends(make_engine, use_staging):

@@ -444,6 +444,23 @@ def test_a_slow_load_is_computed_instead(make_engine, use_staging, monkeypatch):
     assert engine.serve(PROMPT) == 0  # The late copy has not touched what was computed.
 
 
+def test_the_scheduler_never_waits_for_the_device_to_tell_a_copys_slots(make_engine, monkeypatch):
+    device = SimpleNamespace(is_done=False, num_waits=0)
+
+    def wait(_):
+        device.is_done = True
+        device.num_waits += 1
+
+    monkeypatch.setattr(torch.cpu.Event, "query", lambda _: device.is_done)
+    monkeypatch.setattr(torch.cpu.Event, "synchronize", wait)
+    engine = make_engine(tp=2)
+    monkeypatch.setattr(torch.Tensor, "cpu", None)
+    engine.serve(PROMPT, settle=False)
+    assert (engine.on_all(lambda rank: len(rank.tree.linker.pending_offloads)), device.num_waits) == ([1, 1], 0)
+    engine.on_all(lambda rank: rank.tree.reset())  # A flush does wait.
+    assert engine.hit(PROMPT) == HIT
+
+
 def test_a_hit_that_finds_no_slots_is_counted(make_engine):
     make_engine().hit(PROMPT)
     engine = make_engine()

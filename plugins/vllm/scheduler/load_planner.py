@@ -38,7 +38,7 @@ class LoadPlanner:
         """Return how many tokens the pool has beyond vLLM's own hit, or None to be asked again."""
         if state.has_loaded or not self._may_load(state):
             return 0
-        if self._prefill_locks.is_waiting(state) or (state.prefetch and state.prefetch.is_pending()):
+        if self._prefill_locks.waiters.is_waiting(state) or (state.prefetch and state.prefetch.is_pending()):
             return None
         state.prefetch = None
         prefix = state.update_prefix()

@@ -2,13 +2,15 @@
 
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from mooncake_conn.client import PrefillLock, PrefillRate
 from mooncake_conn.settings import Settings
 
+from .. import patches
 from .request_state import RequestState
+from .waiters import Waiters
 
 MIN_TIMED_TOKENS = 64
 NUM_STEPS_BEFORE_SLEEP = 2  # These take the engine's metrics to its front end.
@@ -33,7 +35,7 @@ class PrefillLocks:
         step_tokens = config.scheduler_config.max_num_batched_tokens
         self._rate = PrefillRate(cache_config.hash_block_size, hidden_size, step_tokens, is_on_cpu=is_on_cpu)
         self._locks: dict[RequestState, PrefillLock] = {}
-        self._waiters: dict[RequestState, PrefillLock] = {}
+        self.waiters = Waiters()
         self._holders: dict[RequestState, PrefillLock] = {}  # With finished requests whose saves are under way.
         self._timed_steps: deque[_TimedStep] = deque()
         self._last_step_ended = 0.0
@@ -42,10 +44,14 @@ class PrefillLocks:
 
     # A request's life.
 
-    def is_waiting(self, state: RequestState) -> bool:
-        if state in self._waiters and not self._waiters[state].is_waiting():
-            del self._waiters[state]
-        return state in self._waiters
+    def bind(self, cache_manager: Any) -> None:
+        def find_local_hit(find: Callable[..., Any], request: Any, *args: Any, **kwargs: Any) -> Any:
+            # vLLM would walk a sleeping request's prefix in every step, only to hear from us that it still waits.
+            if self.is_only_connector and request.request_id in self.waiters.sleeping:
+                return cache_manager.empty_kv_cache_blocks, 0, 0
+            return find(request, *args, **kwargs)
+
+        patches.FIND_LOCAL_HIT.wrap(cache_manager, find_local_hit)
 
     def contend(self, state: RequestState, start: int, end: int, limit: int) -> int | None:
         """Return the length of the request's hit, or None if it should wait for another engine."""
@@ -54,7 +60,7 @@ class PrefillLocks:
         lock = self._lock_of(state)
         hit_end = lock.contend(start, end, limit, self._stored_end(state))
         if hit_end is None:
-            self._waiters[state] = lock
+            self.waiters.add(state, lock)
         elif lock.is_held:
             self._holders[state] = lock
         return hit_end
@@ -75,7 +81,7 @@ class PrefillLocks:
     def on_finished(self, state: RequestState) -> None:
         self._end_timed_steps()
         self._timed_steps = deque(step for step in self._timed_steps if step.state is not state)
-        self._waiters.pop(state, None)
+        self.waiters.remove(state)
         if state in self._locks:
             self._locks.pop(state).stop_waiting()
         if state in self._holders:
@@ -86,6 +92,7 @@ class PrefillLocks:
     def on_step_planned(self, output: Any, states: Mapping[str, RequestState]) -> None:
         self.release_finished()
         if self._is_enabled:
+            self.waiters.poll()  # vLLM may not have got as far as the request that polls.
             self._end_timed_steps()
             self._start_timed_step(output, states)
 
@@ -104,8 +111,8 @@ class PrefillLocks:
         Empty steps would keep a core busy here, and one in each worker, which spins for a second after any message.
         """
         # Data parallel ranks step together, and another one may be computing what we wait for.
-        may_sleep = self._waiters and self._steps_alone and not has_jobs
-        if not may_sleep or tuple(core.scheduler.get_request_counts()) != (0, len(self._waiters)):
+        may_sleep = self.waiters and self._steps_alone and not has_jobs
+        if not may_sleep or tuple(core.scheduler.get_request_counts()) != (0, len(self.waiters)):
             self._num_idle_steps = 0
             return
         self._num_idle_steps += 1
@@ -114,7 +121,7 @@ class PrefillLocks:
         inputs = getattr(core, "input_queue", None)  # An engine in its caller's process has none.
         has_no_wakeup = inputs is None or not self.is_only_connector
         wake_at = time.monotonic() + MAX_SLEEP_WITHOUT_WAKEUP_SECONDS
-        while all(lock.is_waiting() for lock in self._waiters.values()):
+        while self.waiters.poll():
             if has_no_wakeup and time.monotonic() >= wake_at:
                 return
             if inputs is not None and not inputs.empty():

@@ -58,6 +58,7 @@ class ConnectorScheduler:
         patches.RESET_PREFIX_CACHE.wrap(cache_manager, self._reset_prefix_cache)
         self._core = patches.ENGINE_CORE.require()
         self._holds.bind(cache_manager)
+        self._prefill_locks.bind(cache_manager)
         self._resets.bind(self._core, cache_manager)
         self._requeues.scheduler = patches.SCHEDULER.require()
         self._weights.bind(self._core)
@@ -91,6 +92,10 @@ class ConnectorScheduler:
         self._client.close()
 
     # A request's life.
+
+    def is_sleeping(self, request: Any) -> bool:
+        """Return whether a request waits for what another one is polling for. vLLM asks for each in every step."""
+        return request.request_id in self._prefill_locks.waiters.sleeping
 
     def look_up(self, request: Any, num_local_tokens: int) -> int | None:
         """Return how many more tokens the pool has, or None to be asked again."""
