@@ -19,13 +19,14 @@ TORCH_ONLY = $(addprefix tests/plugins/test_,staging.py selftest.py live_digest.
 # Runs tests/plugins on another release of vLLM. That selects nothing (pytest's status 5) if ARGS names other tests.
 on_vllm = PYTHONPATH="$(CURDIR)/.deps/vllm-$(1)" $(PYTEST) tests/plugins $(2) $(if $(ARGS),$(ARGS) || [ $$? = 5 ])
 
-.PHONY: help demo test test-core test-plugin $(RECENT_RELEASES) $(MIDDLE_RELEASES) lint stress bench
+.PHONY: help demo test test-core test-plugin test-cluster $(RECENT_RELEASES) $(MIDDLE_RELEASES) lint stress bench
 
 help:
 	@echo "make demo         two real vLLM engines share a document's KV (on your vLLM, if you have one)"
 	@echo "make test         all tests, with whole engines of the newest vLLM on a CPU"
 	@echo "make test-core    the tests that need no vLLM"
 	@echo "make test-plugin  the plugin on vLLM's scheduler, with no whole engine"
+	@echo "make test-cluster the Helm chart on a local Kubernetes, with real engines (needs root; minutes)"
 	@echo "make stress       10,000 kills and stops, 200,000 blocks, 2,000 requests to two servers (minutes)"
 	@echo "make bench        the benchmarks, beside the peers (an hour; some of them: ARGS='pool engine')"
 	@echo "make lint         ruff, mypy and import-linter"
@@ -52,6 +53,10 @@ test-core:
 test-plugin:
 	@$(SET_UP) engine
 	$(PYTEST) -n $(WORKERS) tests/plugins -m "not (engine or tier)" $(ARGS)
+
+test-cluster:
+	@$(SET_UP) cluster
+	$(PYTEST) --exitfirst tests/cluster/on_a_cluster.py $(ARGS)
 
 stress:
 	@$(SET_UP) newest

@@ -48,6 +48,14 @@ groups:
           summary: "The pool of {{ $labels.instance }} loses {{ $value | humanizePercentage }} of the tokens for lack of room."
           description: "`mooncake-conn doctor` on its host names the size that would end this."
 
+      - alert: MooncakeConnPoolLimited
+        expr: vllm:mooncake_conn_pool_reachable_bytes < vllm:mooncake_conn_pool_capacity_bytes
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "A limit on memory keeps the pool of {{ $labels.instance }} at {{ $value | humanize1024 }}B."
+          description: The log of that engine, or of the pool's holder, names the limit.
+
       - alert: MooncakeConnBlocksDamaged
         expr: increase(vllm:mooncake_conn_failed_loads_total{reason=~"damaged|untrusted|error"}[15m]) > 0
         labels: {severity: warning}

@@ -20,6 +20,7 @@ MAX_TTL_SECONDS = 3650 * 86_400
 MAX_TIERS = 64
 DEFAULT_TIMEOUT_SECONDS = 2.0
 DEFAULT_PEER_PORT = 7600
+VARIABLES = {"pool": "MOONCAKE_CONN_POOL", "directory": "MOONCAKE_CONN_DIRECTORY"}
 
 # No dots: they separate the fields of a segment's name, so that one pool's prefix is never another's.
 POOL_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,63}")
@@ -281,6 +282,10 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
 }
 
 
+def from_environment() -> dict[str, str]:
+    return {name: os.environ[variable] for name, variable in VARIABLES.items() if os.environ.get(variable, "").strip()}
+
+
 @dataclass(frozen=True)
 class Settings:
     pool: str = field(default_factory=lambda: f"user-{os.geteuid()}")
@@ -297,10 +302,11 @@ class Settings:
 
     @classmethod
     def parse(cls, given: Mapping[str, object]) -> "Settings":
-        """Check what a user wrote. None stands for a setting's default."""
+        """Check what a user wrote. None stands for a setting's variable in the environment, or else its default."""
         values = {}
-        for name, value in given.items():
-            shown = _show_setting(name, value)
+        inherited = {name: value for name, value in from_environment().items() if given.get(name) is None}
+        for name, value in {**given, **inherited}.items():
+            shown = _show_setting(name, value) + (f" in {VARIABLES[name]}" if name in inherited else "")
             if name not in _PARSERS:
                 raise SettingError(f"Unknown mooncake-conn setting {shown}: {suggest(name, _PARSERS)}.")
             try:
@@ -321,6 +327,6 @@ class Settings:
         defaults = Settings()
         parts = ["mooncake-conn", words]
         for name, value in given.items():
-            if value != getattr(defaults, name):
+            if value is not None and (value != getattr(defaults, name) or name in from_environment()):
                 parts.append(f"--{name} {shlex.quote(str(value))}")
         return f"`{' '.join(parts)}`"

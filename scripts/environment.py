@@ -51,6 +51,10 @@ LMCACHE_PACKAGES = (
 )
 # Mooncake's wheel needs these libraries, here with their Debian packages.
 MOONCAKE_LIBRARIES = {"libibverbs.so.1": "libibverbs1", "libnuma.so.1": "libnuma1", "libcurl.so.4": "libcurl4"}
+KUBERNETES = DEPS / "kubernetes"
+# Kubernetes 1.35 refuses cgroup v1, which the cluster runs on.
+KUBERNETES_PACKAGES = ("kubernetes-server=1.34", "kubernetes-client=1.34", "kubernetes-helm", "etcd")
+RUNTIME_PACKAGES = ("containerd", "runc", "containernetworking-plugins", "busybox-static")  # From Debian.
 SGLANG = DEPS / "sglang"
 ROUTER_FOLDER = DEPS / "router"
 ROUTER_PACKAGES = ("vllm-router==0.1.17", "orjson")  # vLLM brings the rest of what it requires.
@@ -182,10 +186,10 @@ def unpack_vllm(requirement, folder):
             wheel.extractall(folder, [name for name in wheel.namelist() if not name.endswith(COMPILED_FILES)])
 
 
-def install_from_conda_forge(package, folder):
+def install_from_conda_forge(folder, *packages):
     shutil.rmtree(folder, ignore_errors=True)
     options = ("--yes", "--quiet", "--override-channels", "--channel", "conda-forge")
-    subprocess.run(["micromamba", "create", *options, "--prefix", str(folder), package], check=True)
+    subprocess.run(["micromamba", "create", *options, "--prefix", str(folder), *packages], check=True)
 
 
 def set_up_server(program, package, description):
@@ -193,7 +197,7 @@ def set_up_server(program, package, description):
     folder = DEPS / package
     if shutil.which("micromamba") and not shutil.which(program):
         with suppress(subprocess.CalledProcessError):
-            install = functools.partial(install_from_conda_forge, package, folder)
+            install = functools.partial(install_from_conda_forge, folder, package)
             step(folder / "installed.done", (), f"Installing {description}", install)
 
 
@@ -274,6 +278,24 @@ def set_up_tests():
     set_up_newest_engine()
 
 
+def install_kubernetes():
+    """Debian's packages are only unpacked, so that no service starts on this machine."""
+    install_from_conda_forge(KUBERNETES, *KUBERNETES_PACKAGES)
+    with tempfile.TemporaryDirectory() as downloads:
+        subprocess.run(["apt-get", "update", "--quiet"], check=True)
+        subprocess.run(["apt-get", "download", "--quiet", *RUNTIME_PACKAGES], cwd=downloads, check=True)
+        for package in Path(downloads).glob("*.deb"):
+            subprocess.run(["dpkg", "--extract", str(package), str(KUBERNETES / "debian")], check=True)
+
+
+def set_up_cluster():
+    if os.geteuid() != 0 or not (shutil.which("micromamba") and shutil.which("apt-get")):
+        sys.exit("The cluster needs root, micromamba and Debian's apt-get.")
+    set_up_newest_engine()
+    inputs = KUBERNETES_PACKAGES, RUNTIME_PACKAGES
+    step(KUBERNETES / "installed.done", inputs, "Installing Kubernetes, Helm and containerd", install_kubernetes)
+
+
 def name_missing_system_packages():
     """Says what the benchmarks will skip, before their hour begins."""
     missing = [] if shutil.which("ip") else ["iproute2"]
@@ -328,6 +350,7 @@ def main():
         "overlay": set_up_overlay,
         "lint": set_up_lint,
         "bench": set_up_bench,
+        "cluster": set_up_cluster,
     }
     if len(sys.argv) != 2 or sys.argv[1] not in targets:
         sys.exit(f"usage: {sys.argv[0]} {'|'.join(targets)}")

@@ -12,11 +12,16 @@ from pathlib import Path
 
 import pytest
 
+from mooncake_conn.pool.segments import limits
+
 pytest_plugins = ["tests.engine.fixtures", "tests.tiers.fixtures"]
 
 SHARED_MEMORY = Path("/dev/shm")
 # Their engines start in new interpreters, each of which imports vLLM.
 LONGEST_FILES = ("test_examples.py", "test_installed.py", "test_servers.py")
+
+for variable in ("MOONCAKE_CONN_POOL", "MOONCAKE_CONN_DIRECTORY"):
+    os.environ.pop(variable, None)
 
 # A shell's background job ignores SIGINT, and the programs that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -86,3 +91,29 @@ def skip_time(monkeypatch):
     monkeypatch.setattr(time, "time_ns", lambda: real_ns() + int(sum(skipped) * 1e9))
     monkeypatch.setattr(time, "time", lambda: time.time_ns() / 1e9)
     return skipped.append
+
+
+@pytest.fixture
+def make_cgroup():
+    """`make_cgroup(limit_bytes, parent)` makes a memory cgroup, by default inside this process's own."""
+    folders = limits._cgroup_folders(os.getpid())
+    own = [each for each in folders if not any(other.parent == each[0] for other, _ in folders)]
+    made = []
+
+    def make(limit_bytes, parent=None):
+        for innermost, kind in own:
+            folder = (parent or innermost) / f"test-{secrets.token_hex(6)}"
+            with contextlib.suppress(OSError):
+                if parent and kind == "cgroup2":
+                    (parent / "cgroup.subtree_control").write_text("+memory")
+                folder.mkdir()
+                made.append(folder)
+                with open(folder / limits._CGROUP_FILES[kind].limit, "r+") as limit:
+                    limit.write(str(limit_bytes))
+                return folder
+        pytest.skip("needs root, and a writable cgroup with the memory controller")
+
+    yield make
+    for folder in reversed(made):
+        with contextlib.suppress(FileNotFoundError):
+            folder.rmdir()

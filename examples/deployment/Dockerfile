@@ -7,3 +7,5 @@ COPY plugins /tmp/source/plugins
 # Such as [s3,peer]. Leave out mooncake: vLLM's CUDA image has a client, and that extra would overwrite it.
 ARG EXTRAS=""
 RUN python3 -m pip install --no-cache-dir "/tmp/source${EXTRAS}" && rm -r /tmp/source
+# pip succeeds also if the C kernel did not compile, and the image would then copy blocks slowly.
+RUN python3 -c "from mooncake_conn.pool.segments import kernel; assert kernel.is_native, kernel.FIX"

@@ -124,6 +124,8 @@ def _summarize(report: dict[str, Any], plan: _Plan) -> str:
         if not report["blocks"]:
             return f"There are no blocks {whose(plan.tenant)} in {plan.title}."
         done = f"Cleared {blocks} {whose(plan.tenant)} from {plan.title}"
+    if report["blocks"] and not report["returned_bytes"]:
+        return f"{done}. Their slots are zeroed, and the holder keeps the memory."
     return f"{done}. The host got {format_size(report['returned_bytes'])} back."
 
 

@@ -22,6 +22,7 @@ from .inspect import (
     attached,
     chosen_pools,
     explain_no_pool,
+    holder_state,
     pool_exists,
     read_models,
     require_folder,
@@ -98,7 +99,9 @@ def _examine(settings: Settings, tiers: Sequence[TierUrl], *, is_named: bool) ->
             with attached(each) as (store, slots):
                 models = read_models(slots)
                 parties += [Party(each.pool, model, model.engines) for model in models]
-                growth_bytes = max(growth_bytes, slots.table.capacity - slots.table.used_bytes)
+                if not slots.table.is_held:
+                    growth_bytes = max(growth_bytes, slots.table.capacity - slots.table.used_bytes)
+                yield from _check_growth(each, slots)
                 yield from _check_files(store.directory)
                 yield from _check_capacity(each, slots, models)
                 yield from _check_overload(each, slots)
@@ -212,6 +215,25 @@ def _check_capacity(settings: Settings, slots: Slots, models: Sequence[Model]) -
             )
             fix = f"Run {settings.command('resize SIZE')} with room for many blocks, and raise the engines' 'capacity'."
             yield Finding("problem", "capacity", text, fix)
+
+
+def _check_growth(settings: Settings, slots: Slots) -> Iterator[Finding]:
+    """The limit may be that of another container, which this command cannot see."""
+    table = slots.table
+    holder = holder_state(slots)
+    if holder == "running":
+        yield Finding("ok", "holder", f"A holder owns the memory of pool {settings.pool}.")
+    elif holder:
+        text = f"The holder of pool {settings.pool} is gone, so new sizes of block get no slots for now."
+        yield Finding("problem", "holder", text, f"Start {settings.command('hold')} again.")
+    if table.reachable_bytes < table.capacity:
+        who = "the holder" if holder else "an engine"
+        text = (
+            f"Pool {settings.pool} has stopped growing at {format_size(table.reachable_bytes)} of its "
+            f"{format_size(table.capacity)}, because {who} met a limit on memory. Its log names the limit."
+        )
+        fix = f"Raise that limit, or run {settings.command('resize SIZE')} to lower the capacity."
+        yield Finding("problem", "growth", text, fix)
 
 
 def _check_overload(settings: Settings, slots: Slots) -> Iterator[Finding]:

@@ -17,11 +17,14 @@ from pathlib import Path
 from ..errors import PoolError, SettingError, printable
 from ..hashing import ALGORITHMS
 from ..pool.segments.stamp import NO_SALT, UNKNOWN_TENANT
-from ..settings import Settings, parse_size
+from ..settings import Settings, from_environment, parse_size
 
 _POOL_OPTIONS = {
-    "pool": ("NAME", "the engines' 'pool' (default: this user's; status and doctor look at all)"),
-    "directory": ("PATH", "the engines' 'directory' (default: /dev/shm)"),
+    "pool": (
+        "NAME",
+        "the engines' 'pool' (default: $MOONCAKE_CONN_POOL, else this user's; status and doctor look at all)",
+    ),
+    "directory": ("PATH", "the engines' 'directory' (default: $MOONCAKE_CONN_DIRECTORY, else /dev/shm)"),
     "group": ("GROUP", "the engines' 'group', for a pool that several users share"),
 }
 
@@ -49,6 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     try:
         settings = Settings.parse({name: getattr(options, name) for name in _POOL_OPTIONS})
+        options.pool = options.pool or from_environment().get("pool")
         run = pkgutil.resolve_name(f"{__package__}.{options.run}")
         return int(run(options, settings))
     except (CommandError, SettingError, PoolError) as error:
@@ -117,6 +121,14 @@ def _parser() -> argparse.ArgumentParser:
     add = command("ttl", "maintenance:ttl", "change how long a live pool keeps a block that is not used").add_argument
     add("time", nargs="+", metavar="TIME", help="such as 30m, 1h or 7d, or never")
 
+    add = command(
+        "hold", "hold:hold", "own a pool's memory, so that the engines' limits need no room for it"
+    ).add_argument
+    add("--capacity", metavar="SIZE", help="such as 200GiB (default: the pool's own, or as for an engine)")
+    add("--ttl", metavar="TIME", help="expire blocks that are not used for this long, such as 1h")
+    add("--port", type=_port, help="serve /metrics and /health on this port (default: off)")
+    add("--host", default="127.0.0.1", metavar="ADDRESS", help="the address for --port (default: %(default)s)")
+
     text = "check and time the copies between a GPU and a pool of its own"
     add = command("selftest", "selftest:selftest", text, uses_pool=False).add_argument
     add("--device", default="cuda", help="cuda, cuda:N or cpu (default: %(default)s)")
@@ -159,6 +171,12 @@ def _count(text: str) -> int:
     if not number:
         raise argparse.ArgumentTypeError(f"{printable(text)} is not one whole number above 0; use spaces in a list")
     return number
+
+
+def _port(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,5}", text.strip()) or not 0 < int(text) < 1 << 16:
+        raise argparse.ArgumentTypeError(f"{printable(text)} is not a port from 1 to 65535; --host takes the address")
+    return int(text)
 
 
 def _seconds(text: str) -> float:

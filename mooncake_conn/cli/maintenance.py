@@ -93,10 +93,11 @@ def resize(options: Namespace, settings: Settings) -> int:
         capacity = resolve_capacity(size, folder)
         maintenance.resize(slots, capacity)
         used = table.used_bytes
+        is_held = table.is_held  # Then this process's limits say nothing.
         num_evicted = max(0, num_blocks - int(table.rows.blocks().sum()))
     limit = tightest_limit(folder)
     reach = used + max(0, limit.room_bytes)
-    if capacity > reach:
+    if capacity > reach and not is_held:
         warn(f"The pool will stop growing at {format_size(reach)}, since {limit}. {limit.fix}")
     report = {
         "pool": settings.pool,

@@ -14,7 +14,7 @@ from ..errors import printable
 from ..pool.index.table import Field
 from ..pool.segments.directory import SHM_PATH
 from ..settings import Settings, format_duration, format_size
-from .inspect import Model, attached, chosen_pools, explain_no_pool, read_models, require_folder
+from .inspect import Model, attached, chosen_pools, explain_no_pool, holder_state, read_models, require_folder
 from .output import MAX_TEXT, CommandError, conclude, console, counted, duration, table
 from .sizing import draw_sizing, read_sizing
 from .tenants import chosen_tenant, draw_tenants, read_tenants
@@ -84,6 +84,8 @@ def _read_pool(settings: Settings, tenant: bytes | None) -> dict[str, Any]:
             "pool": settings.pool,
             "capacity_bytes": slots.table.capacity,
             "used_bytes": slots.table.used_bytes,
+            "reachable_bytes": slots.table.reachable_bytes,
+            "holder": holder_state(slots),
             "blocks": len(used),
             "asked_tokens": asked,
             "hit_tokens": hit,
@@ -141,6 +143,11 @@ def _draw_pool(pool: dict[str, Any], folder: str, *, has_chosen_tenant: bool) ->
     hits = f"{pool['recent_hit_rate'] or 0:.1%} over about the last {requests}"
     age = pool["evicted_age_seconds"]
     yield f"  Memory     {format_size(used)} of {format_size(capacity)} ({used / capacity:.0%})"
+    if pool["reachable_bytes"] < capacity:
+        yield "  Limit      a limit on memory keeps it from growing. `doctor` says more"
+    if pool["holder"]:
+        in_blocks = format_size(sum(model["bytes"] for model in pool["models"]))
+        yield f"  Holder     {pool['holder']}, and blocks fill {in_blocks} of its memory"
     yield f"  Blocks     {pool['blocks']:,}" + (
         "" if oldest is None else f", the oldest last used {duration(oldest)} ago"
     )

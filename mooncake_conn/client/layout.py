@@ -84,6 +84,10 @@ class ModelLayout:
         return sum(len(each.group.needed(self.alignment)) * each.pool_bytes for each in self.groups)
 
     @property
+    def slot_sizes(self) -> list[int]:
+        return sorted({slot_bytes(size) for each in self.groups for size in each.block_bytes.values()})
+
+    @property
     def bytes_per_hash(self) -> float:
         """The KV that one more hash's tokens add. A recurrent state does not grow with them."""
         growing = [each for each in self.groups if not each.is_recurrent]

@@ -55,6 +55,7 @@ class Registration:
             description["bytes_per_token"] = round(layout.bytes_per_hash / engine.hash_block_size) or None
         description["live_digest"] = engine.live_digest
         description["block_bytes"] = layout.least_hit_bytes
+        description["slot_bytes"] = layout.slot_sizes
         description["groups"] = [
             vars(each.group) | {"namespaces": each.namespaces(namespace, each.num_shards)} for each in layout.groups
         ]

@@ -8,7 +8,7 @@ from ..counters import CounterKey, Counters
 from ..errors import FaultLog, MissReason
 from ..pool.admin.hit_counters import Counts
 from ..pool.eviction.hit_density import CAPACITY_RATIOS, HitDensity
-from ..pool.index.table import Field
+from ..pool.index.table import Field, Table
 from ..pool.slots.lease import Outcome
 from ..pool.store import Store
 from ..settings import Settings
@@ -53,6 +53,7 @@ GAUGES = {
     "mismatched_engines": "Live engines in the pool that have this one's weights or name, and cannot share with it.",
     "pool_used_bytes": "Memory that the pool owns on this host.",
     "pool_capacity_bytes": "Memory that the pool may own on this host.",
+    "pool_reachable_bytes": "The capacity, or less while a limit on memory keeps the pool from growing.",
     "pool_evicted_age_seconds": "How long ago the blocks that the pool has lately evicted were last used.",
     "pool_hit_rate": "The pool's recent hit rate, at capacity_ratio 1, and what it would be at the other ratios.",
 }
@@ -172,13 +173,12 @@ class Stats:
         with self._store.attempt() as slots:
             if slots:
                 gauges["sharing"] = int(is_sharing)
-                gauges["pool_used_bytes"] = slots.table.used_bytes
-                gauges["pool_capacity_bytes"] = slots.table.capacity
+                gauges |= memory_gauges(slots.table)
                 gauges["mismatched_engines"] = drift.count(slots) if drift else 0
                 self._follow_total("pool_evictions", slots.table.header[Field.EVICTIONS])
                 self._follow_total("pool_expirations", slots.table.header[Field.EXPIRATIONS])
                 if is_due:
-                    self._pool_gauges = _eviction_gauges(slots.policy.density)
+                    self._pool_gauges = eviction_gauges(slots.policy.density)
                 gauges |= self._pool_gauges
         increases = self.counters.take()
         if not increases and gauges == self._gauges:
@@ -198,7 +198,15 @@ class Stats:
             self._faults.warn(outcome.reason, _WARNINGS[outcome.reason])
 
 
-def _eviction_gauges(density: HitDensity) -> dict[str, float]:
+def memory_gauges(table: Table) -> dict[str, float]:
+    return {
+        "pool_used_bytes": table.used_bytes,
+        "pool_capacity_bytes": table.capacity,
+        "pool_reachable_bytes": table.reachable_bytes,
+    }
+
+
+def eviction_gauges(density: HitDensity) -> dict[str, float]:
     gauges = {"pool_evicted_age_seconds": density.evicted_seconds() or 0}
     sizing = density.sizing()
     if sizing:

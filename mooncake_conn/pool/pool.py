@@ -11,11 +11,12 @@ from typing import Self
 import cbor2
 import numpy as np
 
-from ..errors import PoolError, logger
+from ..errors import MissReason, PoolError, logger
 from ..identity import encode_facts, namespace_digest
 from ..settings import Settings
 from . import transfer
 from .admin import maintenance
+from .admin.holder import wait_for_holder
 from .admin.records import Record, has_record, write_record
 from .eviction.chain import Chain, Demand
 from .eviction.policy import MAX_CHAIN_BLOCKS
@@ -169,7 +170,17 @@ class Namespace:
                 try:
                     slots.policy.density.update_if_due()
                     self._store_record(slots)
-                    return transfer.write(store, batch, pieces, chain.priorities()).num_blocks
+                    count = -1
+                    while True:
+                        outcome = transfer.write(store, batch, pieces, chain.priorities())
+                        # A holder knows an engine's sizes from its record, but ours only once we have asked.
+                        if (
+                            outcome.reason != MissReason.FULL
+                            or outcome.num_blocks <= count
+                            or not wait_for_holder(slots)
+                        ):
+                            return outcome.num_blocks
+                        count = outcome.num_blocks
                 finally:
                     chain.unpin(slots.policy)
         return 0

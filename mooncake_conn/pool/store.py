@@ -24,7 +24,7 @@ from .index.prefix_index import PrefixIndex, are_listed
 from .index.table import ATTACH_TIMEOUT_SECONDS, LOCK_TIMEOUT_SECONDS, VERSION, DamagedTableError, Field, Keys, Table
 from .segments.directory import Directory
 from .segments.file import File
-from .segments.limits import disk_filesystem_of, resolve_capacity
+from .segments.limits import disk_filesystem_of, memory_limits, resolve_capacity
 from .segments.mapping import drop_kept_mappings, drop_released_mappings
 from .segments.segment import slot_bytes
 from .slots.allocator import Slots
@@ -183,6 +183,7 @@ class Store:
         asked = None
         if self._create:
             self.directory.prepare()
+            memory_limits(0)  # This notes the peak of the engine's start, before the pool's pages can hide it.
             asked = resolve_capacity(self.settings.capacity, self.directory.path)
         capacity = (self._capacity or asked) if self._create else None
         # Only the first try may wait long, since later ones can happen during a request.

@@ -18,7 +18,7 @@ from .slots.lease import (
     WrongSizeError,
     explain_miss,
 )
-from .slots.room import Room
+from .slots.room import Room, Writer
 from .store import Store
 
 
@@ -98,7 +98,7 @@ def scrub(store: Store, batch: BlockBatch) -> None:
 def _room_for(store: Store, batch: BlockBatch, priorities: Priorities, outcome: Outcome) -> Iterator[Room | None]:
     with deferred_signals(), store.attempt() as slots:
         try:
-            yield Room(slots, priorities.tick, slots.block_budget(), priorities.tenant) if slots else None
+            yield Room(slots, priorities.tick, Writer.BLOCKS, priorities.tenant) if slots else None
         except UntrustedFileError:
             outcome.reason = MissReason.UNTRUSTED
             raise

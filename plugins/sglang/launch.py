@@ -62,8 +62,7 @@ def read_settings(config: object) -> Settings:
     """Read the value of --unified-cache-external-linker-config. The settings may also stand in it directly."""
     if isinstance(config, Mapping) and set(config) == {SETTINGS_KEY}:
         config = config[SETTINGS_KEY]
-    if config is None:
-        return Settings()
+    config = {} if config is None else config
     if not isinstance(config, Mapping) or SETTINGS_KEY in config:
         raise SettingError(
             "Give mooncake-conn's settings, and nothing else, as in --unified-cache-external-linker-config "

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 from unittest import mock
 
@@ -17,6 +17,8 @@ from mooncake_conn import Pool, block_hashes
 from mooncake_conn.pool.index.table import hash_keys
 from mooncake_conn.pool.segments import kernel, mapping
 from tests.benchmarks.figures import Report, in_turns, ratios, scratch_pool, seconds
+from tests.cli.program import Program
+from tests.engine.counts import wait_until
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 NUM_PIECES = 32
@@ -220,6 +222,38 @@ def copies(report, size):
     measure(lambda: write_new_files(blocks), {"first fill, to writing new files": (first_fill, size.first_fill)}, 5)
 
 
+def with_a_holder(report):
+    """The writer has mapped none of the slots on either side, as an engine that has just started."""
+    blocks = Blocks(352 * KIB)
+
+    def first_put(*, is_held, is_full):
+        with ExitStack() as stack:
+            name = stack.enter_context(scratch_pool())
+            pool = stack.enter_context(Pool(name, WORKING_SET_BYTES * 5 // 4))
+            if is_held:
+                holder = stack.enter_context(Program().start("hold", "--pool", name))
+                stack.callback(holder.kill)
+                holder.stdout.readline()
+            space = pool.namespace("bench")
+            assert space.put(blocks.new_hashes()[:1], blocks.views[:1]) == 1
+            for _ in range(2 * is_full):
+                blocks.put(space, blocks.new_hashes())
+            wait_until(lambda: not is_held or pool.used_bytes > 0.99 * pool.capacity, "the holder")
+            time.sleep(0.5)
+            mapping.drop_kept_mappings()
+            hashes = blocks.new_hashes()
+            elapsed = seconds(lambda: blocks.put(space, hashes))
+            blocks.verified(lambda: blocks.get(space, hashes))
+        return elapsed
+
+    sides = {
+        "put into a new pool with a holder, to a full one": lambda: first_put(is_held=True, is_full=False),
+        "the same without a holder": lambda: first_put(is_held=False, is_full=False),
+    }
+    samples = in_turns(sides | {"full": lambda: first_put(is_held=False, is_full=True)}, 5)
+    add_speeds(report, blocks, samples, dict(zip(sides, (">= 0.95", None), strict=True)), "full")
+
+
 def match(report):
     tokens = np.random.default_rng(0).integers(50_000, size=2048 * 16).tolist()
     hashes = block_hashes(tokens)
@@ -285,6 +319,7 @@ def main(labels):
         if not labels or size.label in labels:
             copies(report, size)
     if not labels:
+        with_a_holder(report)
         match(report)
         eight_processes(report)
 

@@ -6,7 +6,7 @@ import pytest
 from mooncake_conn import Pool, errors
 from mooncake_conn.pool import store
 from mooncake_conn.pool.segments import file, kernel, mapping
-from mooncake_conn.pool.slots import room
+from mooncake_conn.pool.slots import growth
 from tests.conftest import require
 
 
@@ -47,6 +47,6 @@ def clock(monkeypatch):
     def sleep(seconds):
         clock.now += seconds
 
-    for module in (file, room, store, errors):
+    for module in (file, growth, store, errors):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now, sleep=sleep))
     return clock

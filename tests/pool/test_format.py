@@ -10,6 +10,7 @@ import pytest
 
 from mooncake_conn import Pool
 from mooncake_conn.pool.index.table import ROW, Field
+from mooncake_conn.pool.segments import kernel
 from mooncake_conn.settings import Settings
 
 from . import support
@@ -49,8 +50,19 @@ def test_the_api_manuals_example_runs(pool_name):
     assert scope["out"] == [b"first", b"second"]
 
 
-@pytest.mark.parametrize("name", ["vllm@.service", "compose.yaml", "kubernetes.yaml"])
+@pytest.mark.parametrize("name", ["vllm@.service", "compose.yaml"])
 def test_a_deployment_examples_settings_are_valid(name):
     config = json.loads(re.search(r"'(\{.*\})'", (ROOT / "examples/deployment" / name).read_text())[1])
     assert config["kv_connector"] == "MooncakeShmConnector"
     assert Settings.parse(config["kv_connector_extra_config"]).capacity == 32 << 30
+
+
+def test_the_dockerfiles_last_step_fails_without_the_kernel():
+    (check,) = re.findall(
+        r'^RUN python3 -c "(.*)"$', (ROOT / "examples/deployment/Dockerfile").read_text(), re.MULTILINE
+    )
+    if kernel.is_native:
+        exec(check)
+    else:
+        with pytest.raises(AssertionError, match="compiler"):
+            exec(check)

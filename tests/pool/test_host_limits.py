@@ -8,7 +8,7 @@ import pytest
 
 from mooncake_conn import Pool, PoolError
 from mooncake_conn.pool.segments import limits
-from mooncake_conn.pool.slots import room
+from mooncake_conn.pool.slots import growth
 
 from . import support
 from .host import mount_tmpfs, needs_namespaces
@@ -48,7 +48,7 @@ def test_a_tmpfs_that_someone_else_fills_costs_growth_only(pool_dir, is_foreseen
         assert put(pool, chain("old", 2), BLOCK) == 2
         if not is_foreseen:
             limit = limits.tightest_limit(str(pool_dir))
-            monkeypatch.setattr(room, "tightest_limit", lambda *_: limit)
+            monkeypatch.setattr(growth, "tightest_limit", lambda *_: limit)
         filler.write_bytes(bytes(free_bytes(pool_dir)))
         assert get(pool, chain("old", 2), BLOCK) == 2
         for name in range(5):
@@ -87,29 +87,10 @@ def test_a_tmpfs_that_runs_out_of_inodes_recycles_its_slots(pool_dir, caplog):
     assert "nr_inodes" in message
 
 
-@pytest.fixture
-def cgroup(pool_name):
-    """A cgroup with 128 MiB, inside this process's own."""
-    folders = limits._cgroup_folders(os.getpid())
-    for parent, kind in (folder for folder in folders if not any(other.parent == folder[0] for other, _ in folders)):
-        folder = parent / pool_name
-        try:
-            folder.mkdir()
-        except OSError:
-            continue
-        try:
-            limit = folder / ("memory.max" if kind == "cgroup2" else "memory.limit_in_bytes")
-            if limit.exists():
-                limit.write_text(str(128 * MIB))
-                yield folder
-                return
-        finally:
-            folder.rmdir()
-    pytest.skip("needs root, and a writable cgroup with the memory controller")
-
-
 @pytest.mark.parametrize(("capacity", "least", "num_warnings"), [(None, 31, 0), ("1GiB", 48, 1)])
-def test_a_cgroups_limit_holds_without_the_oom_killer(cgroup, pool_dir, capacity, least, num_warnings, caplog):
+def test_a_cgroups_limit_holds_without_the_oom_killer(make_cgroup, pool_dir, capacity, least, num_warnings, caplog):
+    cgroup = make_cgroup(128 * MIB)
+
     def run():
         (cgroup / "cgroup.procs").write_text(str(os.getpid()))
         blocks, block = Pool("p", capacity, directory=pool_dir).namespace("model"), bytes(BLOCK)
@@ -129,6 +110,17 @@ def test_the_files_of_cgroup_v2_are_read(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "_cgroup_folders", lambda _: [(tmp_path / "inner", "cgroup2"), (tmp_path, "cgroup2")])
     _, limit = limits.memory_limits()
     assert (limit.total_bytes, limit.free_bytes, limit.room_bytes) == (100 * MIB, 50 * MIB, 25 * MIB)
+
+
+def test_a_cgroups_room_is_for_the_whole_pool_beside_the_peak_of_its_processes(tmp_path, monkeypatch):
+    status = Path("/proc/self/status").read_text()
+    assert int(status.partition("RssAnon:")[2].split()[0]) << 10 > 20 * MIB
+    stat = f"inactive_file 0\nactive_file 0\nshmem {5 * MIB}"
+    for name, value in {"max": 100 * MIB, "current": 15 * MIB, "peak": 20 * MIB, "stat": stat}.items():
+        (tmp_path / f"memory.{name}").write_text(f"{value}\n")
+    (tmp_path / "cgroup.procs").write_text(f"0\n{os.getpid()}\n")
+    monkeypatch.setattr(limits, "_cgroup_folders", lambda _: [(tmp_path, "cgroup2")])
+    assert limits.memory_limits(pool_bytes=30 * MIB)[1].room_bytes == (100 - 25 - 20 - 30) * MIB
 
 
 def test_running_out_of_descriptors_is_a_miss_with_one_warning(pool_name, caplog):

@@ -133,7 +133,7 @@ def test_pieces_of_any_length_and_alignment(instruction_set, pool_dir, data, len
                 assert blocks.get([block_hash], [targets]) == 1
             assert b"".join(targets) == payload
             assert all((target.base[: len(target.base) - len(target)] == UNTOUCHED).all() for target in targets)
-            with mock.patch.object(Room, "_grow", return_value=[]):
+            with mock.patch.object(Room, "grow", return_value=[]):
                 assert blocks.put([bytes(32)], [sources]) == 1
             assert_stored(pool, bytes(32), payload)
 

@@ -61,9 +61,9 @@ def test_a_request_costs_the_same_calls_and_rows_in_a_pool_ten_times_as_large(op
         calls = []
         scans = []
 
-        def count_scan(rows, span, tick):
+        def count_scan(rows, span, *limits):
             scans.append(len(span))
-            return find_cohorts(rows, span, tick)
+            return find_cohorts(rows, span, *limits)
 
         monkeypatch.setattr(victims, "find_cohorts", count_scan)
         sys.setprofile(lambda *_: calls.append(None))

@@ -61,7 +61,7 @@ def evict_to_capacity(slots: Slots) -> bool:
     for slot, _ in Victims(slots.policy).candidates(MAX_TICK):
         if table.used_bytes <= table.capacity:
             break
-        _free(slots, [slot], lambda among: (rows.is_record[among] == 0) | (rows.key[among] == 0), Freed())
+        _free(slots, [slot], lambda among: (rows.is_record[among] == 0) | (rows.key[among] == 0), Freed(), shrinks=True)
     return table.used_bytes <= table.capacity
 
 
@@ -73,7 +73,8 @@ def clear(slots: Slots, model: bytes | None = None, owner: int | None = None) ->
         is_published = rows.key[among] != 0
         is_block = rows.hash_bytes[among] != 0
         if model is None and owner is None:
-            return np.asarray(is_block | ~is_published)
+            is_blank = ~is_block & (rows.is_record[among] == 0)
+            return np.asarray(is_block | (~is_published & ~(is_blank & slots.table.is_held)))
         is_own = rows.owner[among] == owner if model is None else rows.model[among] == int.from_bytes(model, "little")
         # An unpublished slot may still have the bytes of the block that it held before its label's.
         return np.asarray(is_block & (is_own | ~is_published))
@@ -138,8 +139,8 @@ def _find(slots: Slots, is_chosen: Choice) -> list[int]:
     return list(found[sizes > 0][np.argsort(sizes[sizes > 0], kind="stable")].tolist())
 
 
-def _free(slots: Slots, candidates: list[int], is_chosen: Choice, freed: Freed) -> list[int]:
-    """Release slots, and return those that are in use.
+def _free(slots: Slots, candidates: list[int], is_chosen: Choice, freed: Freed, *, shrinks: bool = False) -> list[int]:
+    """Release slots, or zero them if a holder pays for them. Return those that are in use.
 
     It works in batches. A system call for each slot would wait for the GIL each time, in an engine that is busy.
     """
@@ -159,7 +160,11 @@ def _free(slots: Slots, candidates: list[int], is_chosen: Choice, freed: Freed) 
             if chosen:
                 freed.num_blocks += sum(rows.key.item(locked.slot) != 0 for locked in chosen)
                 slots.unpublish(*chosen)
-                freed.num_bytes += slots.release(*chosen, timeout=ATTACH_TIMEOUT_SECONDS)
+                if slots.table.is_held and not shrinks:
+                    for locked in chosen:
+                        slots.zero(locked)
+                else:
+                    freed.num_bytes += slots.release(*chosen, timeout=ATTACH_TIMEOUT_SECONDS)
     return busy
 
 

@@ -18,7 +18,7 @@ from ..segments import segment
 from ..segments.file import File
 from ..segments.mapping import map_slot
 from ..slots.allocator import Slots
-from ..slots.room import Room
+from ..slots.room import Room, Writer
 
 MAX_RECORD_BYTES = 2 * MAX_FACTS_BYTES
 
@@ -65,7 +65,7 @@ def store_record(slots: Slots, namespace: bytes, content: bytes) -> File | None:
     table = slots.table
     with contextlib.ExitStack() as files:
         size = segment.slot_bytes(len(content))
-        for slot, file, _ in Room(slots, table.header[Field.CLOCK] + 1, table.capacity).acquire([size], files):
+        for slot, file, _ in Room(slots, table.header[Field.CLOCK] + 1, Writer.RECORD).acquire([size], files):
             table.rows.label(slot, namespace, b"")
             memory = map_slot(file)
             key = segment.key_of(namespace, b"")

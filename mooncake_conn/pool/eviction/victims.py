@@ -1,7 +1,7 @@
 """Chooses the slots to evict, at a cost that does not grow with the table."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ import numpy as np
 from ..index.steps import steps
 from ..index.table import MAX_TICK, NO_OWNER, Field, Integers
 from .cohorts import Cohorts, find_cohorts
-from .policy import RANKS_PER_TIER, Policy
+from .policy import HIGHEST_DEAD_RANK, RANKS_PER_TIER, Policy
 from .shares import Shares
 
 WINDOW_ROWS = 1 << 15  # The most rows that one refill of the queue reads, beside its sample.
@@ -34,7 +34,9 @@ class Victims:
     and in which window of rows to look.
     """
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, size: int = 0) -> None:
+        """With a `size`, only slots of that size are victims."""
+        self._size = size
         self._table = policy.table
         self._policy = policy
         self._queue: deque[Candidate] = deque()
@@ -79,6 +81,28 @@ class Victims:
                 taken.append(candidate)
                 yield candidate
 
+    def spare_bytes(self, share: float) -> Counter[int]:
+        """Estimate for each size of slot its bytes among those that go first: the empty ones, and at least a share."""
+        sample = self._next_sample()
+        idle = self._idle(sample, MAX_TICK)
+        ranking = _Ranking(self._policy, Shares(self._policy, sample, NO_OWNER), set())
+        sizes = self._table.rows.size
+        lacking_bytes = share * self._table.header[Field.CHARGED]
+        spare: Counter[int] = Counter()
+        for rank, slot, _ in ranking.lowest(idle, max(len(idle.slots), 1), RANKS_PER_TIER - 1):
+            if lacking_bytes <= 0 and rank > HIGHEST_DEAD_RANK:
+                break
+            spare[sizes.item(slot)] += sizes.item(slot) * sample.step
+            lacking_bytes -= sizes.item(slot) * sample.step
+        return spare
+
+    def _next_sample(self) -> range:
+        # An odd stride meets the parts of all ranks, and each sample starts at another row.
+        num_rows = self._table.rows.count
+        stride = num_rows // SAMPLE_ROWS | 1
+        self._num_samples += 1
+        return range(self._num_samples % stride, num_rows, stride)
+
     def _note_age(self, batch: list[Candidate]) -> None:
         slot, version = batch[len(batch) // 2]
         if version > 0:  # Otherwise the slot is free.
@@ -89,15 +113,12 @@ class Victims:
 
     def _lowest(self, tick: int, refused: set[int], num_wanted: int, writer: int) -> list[_Ranked]:
         num_rows = self._table.rows.count
-        # An odd stride meets the parts of all ranks, and each sample starts at another row.
-        stride = num_rows // SAMPLE_ROWS | 1
-        self._num_samples += 1
-        sample = range(self._num_samples % stride, num_rows, stride)
+        sample = self._next_sample()
         ranking = _Ranking(self._policy, Shares(self._policy, sample, writer), refused)
         num_wanted = min(num_wanted, MAX_BATCH)
         if num_rows > WINDOW_ROWS:
             idle = self._idle(sample, tick)
-            sampled = ranking.lowest(idle, max(len(idle.slots) // BATCH_SHARE, num_wanted // stride) + 1)
+            sampled = ranking.lowest(idle, max(len(idle.slots) // BATCH_SHARE, num_wanted // sample.step) + 1)
             if sampled:
                 start = sampled[0][1] // WINDOW_ROWS * WINDOW_ROWS
                 lowest = ranking.lowest(self._idle(range(start, start + WINDOW_ROWS), tick), MAX_BATCH, sampled[-1][0])
@@ -114,7 +135,7 @@ class Victims:
     def _idle(self, span: range, tick: int) -> Cohorts:
         """Return the idle ones of some rows, and mend what reading them has shown to be wrong."""
         table = self._table
-        idle = find_cohorts(table.rows, span, tick)
+        idle = find_cohorts(table.rows, span, tick, self._size)
         is_miscounted = len(span) == table.rows.count and idle.charged_bytes != table.header[Field.CHARGED]
         if is_miscounted or idle.latest_tick >= MAX_TICK:
             table.check_rows()

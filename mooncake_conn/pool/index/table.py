@@ -41,6 +41,7 @@ NO_OWNER = 0  # Of a record, and of a block from format 1.
 CLEARED = -1  # The priority of a slot that `clear` has unpublished, and could not yet free.
 LOCK_TIMEOUT_SECONDS = 0.1
 ATTACH_TIMEOUT_SECONDS = 1.0
+HELD_SECONDS = 120  # A holder that has ended has so long to come back.
 
 _PREAMBLE = struct.Struct("<8sII")  # magic, version, generation
 ROW = np.dtype(
@@ -81,12 +82,15 @@ class Field(IntEnum):
     EVICTIONS = 10
     ASKED_TOKENS = 11
     HIT_TOKENS = 12
+    WANTED_SIZE = 13  # Of slot. A writer has found too few, and the holder has yet to answer.
+    STALLED_AT = 15  # The pool's size when a limit last stopped its growth.
     SECRET = 17  # Random. See `lock_key`.
     ERASING = 18  # Set while a reader keeps `clear` from freeing a slot.
     TTL = 19  # In seconds. Zero for none.
     SWEPT_AT = 20  # The Unix time of the last search for expired blocks.
     EXPIRATIONS = 21
     RETAINED_UNTIL = 22  # The Unix time after which no block is retained. Zero until a request has asked for that.
+    HELD_UNTIL = 23  # The Unix time until which only the holder allocates slots.
 
 
 class BusyError(PoolError):
@@ -334,6 +338,17 @@ class Table:
     @property
     def ttl(self) -> int:
         return self.header[Field.TTL]
+
+    @property
+    def is_held(self) -> bool:
+        return 0 < self.header[Field.HELD_UNTIL] - time.time() <= 2 * HELD_SECONDS
+
+    @property
+    def reachable_bytes(self) -> int:
+        """The capacity, or less while a limit on memory keeps the pool from growing."""
+        stalled_at = self.header[Field.STALLED_AT]
+        is_stalled = abs(self.used_bytes - stalled_at) <= stalled_at // 32 and stalled_at < self.capacity * 0.95
+        return max(stalled_at, self.used_bytes) if is_stalled else self.capacity
 
     def find_fresh(self, keys: Keys) -> Integers:
         """Return the slot that each key is published in, or -1 if there is none or its block has expired."""

@@ -4,6 +4,8 @@ import contextlib
 import functools
 import os
 import re
+import resource
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,15 +16,22 @@ from .directory import SHM_PATH
 
 SPARED_INODES = 1024
 
-# The files of cgroup v2 and v1: the limit, the usage, and the keys of the page cache, which the kernel can take back.
+PEAK_SECONDS = 5  # How often the processes of a cgroup are read.
+CGROUP_FIX = "Raise the container's or the service's memory limit, lower 'capacity', or run `mooncake-conn hold`."
+
+
+class CgroupFiles(NamedTuple):
+    limit: str
+    usage: str
+    peak: str
+    prefix: str  # Of the keys in memory.stat that include the cgroups below.
+
+
 _CGROUP_FILES = {
-    "cgroup2": ("memory.max", "memory.current", ("inactive_file", "active_file")),
-    "cgroup": (
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        ("total_inactive_file", "total_active_file"),
-    ),
+    "cgroup2": CgroupFiles("memory.max", "memory.current", "memory.peak", ""),
+    "cgroup": CgroupFiles("memory.limit_in_bytes", "memory.usage_in_bytes", "memory.max_usage_in_bytes", "total_"),
 }
+_peaks: dict[Path, int] = {}  # The most that each cgroup has been seen to use without the pool.
 
 
 class Mount(NamedTuple):
@@ -45,7 +54,7 @@ class Limit:
         return self.free_bytes - self.spared_bytes
 
     def __str__(self) -> str:
-        return f"{self.name} has {format_size(self.free_bytes)} free of {format_size(self.total_bytes)}"
+        return f"{self.name} has {format_size(max(self.free_bytes, 0))} free of {format_size(self.total_bytes)}"
 
 
 def tmpfs_limit(path: str, slot_bytes: int = MAX_CAPACITY_BYTES) -> Limit | None:
@@ -63,28 +72,37 @@ def tmpfs_limit(path: str, slot_bytes: int = MAX_CAPACITY_BYTES) -> Limit | None
     return Limit(path, total, free, spared, fix)
 
 
-def memory_limits() -> list[Limit]:
-    """Return the machine's memory, and then each cgroup of this process that allows less."""
+def memory_limits(pool_bytes: int | None = None) -> list[Limit]:
+    """Return the machine's memory, and then each cgroup of this process that allows less.
+
+    Given the pool's size, a cgroup has only the room that the whole pool and its own peak would leave. When a container
+    restarts, its old pages still count against its pod, where the new one cannot see them, and must fit beside it.
+    """
     machine = _read_counters(Path("/proc/meminfo"))
     total = machine["MemTotal:"] << 10
     free = machine["MemAvailable:"] << 10
     limits = [Limit("the machine's memory", total, free, min(total // 16, 2 << 30), "Lower 'capacity'.")]
     for folder, kind in _cgroup_folders(os.getpid()):
-        limit_file, usage_file, cache_keys = _CGROUP_FILES[kind]
+        files = _CGROUP_FILES[kind]
         with contextlib.suppress(OSError, ValueError, KeyError):  # No controller here, or "max".
-            limit = int((folder / limit_file).read_text())
+            limit = int((folder / files.limit).read_text())
             if limit < total:
                 counters = _read_counters(folder / "memory.stat")
-                page_cache = sum(counters[key] for key in cache_keys)
-                used = int((folder / usage_file).read_text()) - page_cache
-                fix = "Raise the container's or the service's memory limit, or lower 'capacity'."
-                spared = min(limit // 4, 2 << 30)
-                limits.append(Limit("this process's cgroup", limit, limit - used, spared, fix))
+                # Linux can take the page cache back.
+                page_cache = counters[f"{files.prefix}inactive_file"] + counters[f"{files.prefix}active_file"]
+                used = int((folder / files.usage).read_text()) - page_cache
+                if pool_bytes is not None:
+                    own = used - min(counters.get(f"{files.prefix}shmem", 0), pool_bytes)
+                    peak = _peak_of_processes(folder, files, int(time.monotonic() / PEAK_SECONDS))
+                    _peaks[folder] = max(_peaks.get(folder, 0), peak)
+                    used = max(used, max(own, _peaks[folder]) + pool_bytes)
+                limits.append(Limit("this process's cgroup", limit, limit - used, min(limit // 4, 2 << 30), CGROUP_FIX))
     return limits
 
 
-def tightest_limit(path: str, slot_bytes: int = MAX_CAPACITY_BYTES) -> Limit:
-    return min(filter(None, [tmpfs_limit(path, slot_bytes), *memory_limits()]), key=lambda limit: limit.room_bytes)
+def tightest_limit(path: str, slot_bytes: int = MAX_CAPACITY_BYTES, pool_bytes: int | None = None) -> Limit:
+    limits = [tmpfs_limit(path, slot_bytes), *memory_limits(pool_bytes)]
+    return min(filter(None, limits), key=lambda limit: limit.room_bytes)
 
 
 def resolve_capacity(capacity: int | Share | None, path: str) -> int:
@@ -113,6 +131,24 @@ def disk_filesystem_of(path: str) -> str:
     """Return the kind of file system that a path is on, or nothing if that is in memory or unknown."""
     kind = mount_of(path).kind
     return "" if kind in ("tmpfs", "ramfs") else kind
+
+
+@functools.lru_cache(maxsize=8)
+def _peak_of_processes(folder: Path, files: CgroupFiles, moment: int) -> int:
+    """Return what a cgroup's processes have needed at most, as when they loaded a model. `moment` keys the cache.
+
+    The cgroup's own peak is only a bound, since it includes the page cache and the pool.
+    """
+    total = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss << 10  # Such as a compiler of kernels.
+    for pid in (pid for listing in folder.rglob("cgroup.procs") for pid in listing.read_text().split()):
+        with contextlib.suppress(OSError, KeyError):  # It has ended.
+            status = Path(f"/proc/{pid}/status").read_text(errors="replace")
+            sizes = {name: int(kib) << 10 for name, kib in re.findall(r"^(\w+):\s+(\d+) kB$", status, re.MULTILINE)}
+            # Mapped files are not taken off, since they may have been mapped after the peak.
+            total += sizes["VmHWM"] - sizes["RssShmem"]
+    with contextlib.suppress(FileNotFoundError):  # Before Linux 5.19.
+        return min(total, int((folder / files.peak).read_text()))
+    return total
 
 
 def _read_counters(path: Path) -> dict[str, int]:

@@ -5,6 +5,7 @@ state that the next process can pick up, since the process may die after any of 
 """
 
 import contextlib
+import functools
 import os
 from typing import NamedTuple
 
@@ -26,7 +27,8 @@ from ..segments.directory import (
     slot_name,
 )
 from ..segments.file import File
-from ..segments.mapping import drop_kept_mappings
+from ..segments.mapping import drop_kept_mappings, map_file
+from .growth import Growth
 
 MAX_OPEN_SLOTS = 64  # By one thread.
 MAX_RECORD_RESERVE_BYTES = 256 << 10
@@ -51,8 +53,8 @@ class Slots:
         self.table = table
         self.faults = faults
         self.policy = Policy(table)
-        self.victims = Victims(self.policy)
-        self.wait_for_lock_after = 0.0
+        self.victims = functools.cache(functools.partial(Victims, self.policy))  # By their size, or 0 for any.
+        self.growth = Growth(directory, table, faults)
         self.name_prefix = slot_name(table.generation, 0).removesuffix("0")
 
     def name_of(self, slot: int) -> str:
@@ -125,6 +127,15 @@ class Slots:
         syscalls.close_files(files)
         return num_bytes
 
+    def zero(self, locked: LockedSlot) -> None:
+        """Erase an unpublished slot, and keep its memory in the cgroup that pays for it."""
+        size = locked.file.status.st_size
+        if size and locked.file.is_allocated(size):
+            map_file(locked.file, size).fill(0)
+        else:
+            os.ftruncate(locked.file.fd, 0)
+        self.table.rows.label(locked.slot, b"", b"")
+
     def publish_leading(
         self, locked_slots: list[LockedSlot], names: list[str], keys: Keys, priorities: list[int], tick: int
     ) -> int:
@@ -152,7 +163,7 @@ class Slots:
         else:
             # Reuse this slot first; otherwise each lost race evicts one more block.
             rows.unindex(locked.slot)
-            self.victims.put_first(locked.slot)
+            self.victims(rows.size.item(locked.slot) if self.table.is_held else 0).put_first(locked.slot)
         return is_first
 
     def unindex(self, key: Keys) -> bool:

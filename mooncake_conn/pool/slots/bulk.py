@@ -13,7 +13,6 @@ from ..eviction.victims import Candidate
 from ..index.table import Field, Keys
 from ..segments import copies, kernel, mapping, segment
 from ..segments.buffers import Blocks, select
-from .allocator import Slots
 from .lease import BlockBatch, Outcome, missing_blocks
 from .room import Room
 
@@ -37,14 +36,14 @@ def write_in_bulk(room: Room, batch: BlockBatch, blocks: Blocks, priorities: Pri
                 outcome.num_blocks = indices[0]
                 outcome.reason = MissReason.FULL
                 return True
-            results, needs_repair = _store(slots, batch, blocks, priorities, keys, indices[: len(chosen)], chosen)
+            results, needs_repair = _store(room, batch, blocks, priorities, keys, indices[: len(chosen)], chosen)
             outcome.num_stored += results.count(_STORED)
             outcome.num_bytes += results.count(_STORED) * size
             if needs_repair:
                 room.take_back(chosen)
                 return False
             if _PRESENT in results:
-                slots.victims.start_over()
+                room.victims(segment.slot_bytes(size)).start_over()
             unstored = [index for index, result in zip(indices, results, strict=False) if result == _MISSING]
             indices = unstored + indices[len(results) :]
     outcome.num_blocks = len(batch)
@@ -52,7 +51,7 @@ def write_in_bulk(room: Room, batch: BlockBatch, blocks: Blocks, priorities: Pri
 
 
 def _store(
-    slots: Slots,
+    room: Room,
     batch: BlockBatch,
     blocks: Blocks,
     priorities: Priorities,
@@ -60,6 +59,7 @@ def _store(
     indices: list[int],
     chosen: list[Candidate],
 ) -> tuple[bytearray, bool]:
+    slots = room.slots
     table = slots.table
     rows = table.rows
     tick, values, tenant, retain_seconds = priorities
@@ -67,11 +67,11 @@ def _store(
     hashes = [batch.hashes[index] for index in indices]
     sizes = [batch.sizes[indices[0]]] * len(indices)
     packed = array("q", [values[index] for index in indices]).tobytes()
-    use = (tick, int(time.time()), table.owner_of(tenant), retain_seconds)
+    use = (tick, int(time.time()), room.owner, retain_seconds)
     # The other ranks of an engine choose the same victims at the same time, so the next ones go along as spares.
-    candidates = array("q", itertools.chain(*chosen, *slots.victims.queued()))
+    candidates = array("q", itertools.chain(*chosen, *room.victims(segment.slot_bytes(sizes[0])).queued()))
     results, num_evicted, needs_repair = kernel.native.store_blocks(
-        (slots.directory.for_kernel, rows.memory, slots.name_prefix, table.inode),
+        (slots.directory.for_kernel, rows.memory, slots.name_prefix, table.inode if room.may_grow else 0),
         (batch.namespace, hashes, sizes, *copies.for_kernel(select(blocks, indices))),
         (keys.tobytes(), packed, *use, segment.new_stamp(tenant)),
         candidates.tobytes(),

@@ -134,7 +134,8 @@ struct cohorts {
     uint64_t latest_tick, charged_bytes;
 };
 
-bool find_cohorts(struct rows rows, size_t start, size_t num_rows, size_t step, int64_t tick, struct cohorts *cohorts);
+bool find_cohorts(struct rows rows, size_t start, size_t num_rows, size_t step, int64_t tick, int64_t only_size,
+                  struct cohorts *cohorts);
 
 // segments.c: one block, between a segment and a caller's pieces.
 

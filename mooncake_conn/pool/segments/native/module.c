@@ -281,7 +281,7 @@ static PyObject *store_blocks(PyObject *module, PyObject *arguments) {
                           &storing.candidates, &candidates_bytes, &storing.max_mappings))
         return NULL;
     if (stamp_bytes != STAMP_BYTES || keys_bytes != 8 * PyList_Size(hashes) || priorities_bytes != keys_bytes)
-        return PyErr_Format(PyExc_ValueError, "Give a stamp of %d bytes, and each block's key and priority.", STAMP_BYTES);
+        return PyErr_Format(PyExc_ValueError, "Give a whole stamp, and each block's key and priority.");
     if (hold_blocks(&blocks, namespace, namespace_bytes, hashes, sizes, buffers, rows, PyBUF_STRIDED_RO))
         outcomes = PyByteArray_FromStringAndSize(NULL, blocks.count);
     if (outcomes) {
@@ -495,15 +495,15 @@ static PyObject *publish_slots(PyObject *module, PyObject *arguments) {
 static PyObject *list_cohorts(PyObject *module, PyObject *arguments) {
     struct rows rows;
     Py_ssize_t start, count, step;
-    long long tick;
-    if (!PyArg_ParseTuple(arguments, "O&nnnL", parse_rows, &rows, &start, &count, &step, &tick))
+    long long tick, size;
+    if (!PyArg_ParseTuple(arguments, "O&nnnLL", parse_rows, &rows, &start, &count, &step, &tick, &size))
         return NULL;
     if (start < 0 || count < 1 || step < 1 || (size_t)(start + (count - 1) * step) >= rows.count)
         return PyErr_Format(PyExc_IndexError, "These rows are outside the table.");
     int64_t *numbers = PyMem_New(int64_t, 3 * count);
     struct cohorts found = {.leaders = numbers, .stops = numbers + count, .slots = numbers + 2 * count};
     PyObject *result;
-    if (numbers && find_cohorts(rows, start, count, step, tick, &found)) {
+    if (numbers && find_cohorts(rows, start, count, step, tick, size, &found)) {
         Py_ssize_t length = found.count * sizeof(int64_t);
         Py_ssize_t slots_length = found.count ? found.stops[found.count - 1] * sizeof(int64_t) : 0;
         result = Py_BuildValue("y#y#y#KK", found.leaders, length, found.stops, length, found.slots, slots_length,

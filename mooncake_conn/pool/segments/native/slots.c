@@ -33,8 +33,8 @@ static void unindex(volatile struct row *row) {
     row->tick = 0;
 }
 
-// No budget would count a new file of a pool that has been deleted.
-static bool is_table_current(const struct storing *storing) {
+// No budget would count a new file of a pool that has been deleted. A writer that may not grow gives no inode.
+static bool may_create(const struct storing *storing) {
     struct stat status;
     return status_of(&storing->directory, "table", &status) && status.st_ino == storing->table_inode;
 }
@@ -52,7 +52,7 @@ static bool lock_candidate(struct storing *storing, size_t size, struct locked_s
             continue;
         snprintf(locked->name, sizeof locked->name, "%s%zx", storing->slot_prefix, locked->slot);
         locked->fd = open_locked(directory, locked->name, false, size, &locked->status);
-        if (locked->fd < 0 && errno == ENOENT && !locked->row->key && is_table_current(storing))
+        if (locked->fd < 0 && errno == ENOENT && !locked->row->key && may_create(storing))
             locked->fd = create_slot(directory, locked->name, &locked->status);
         if (locked->fd < 0) {
             if (errno == EWOULDBLOCK || errno == EEXIST)

@@ -99,7 +99,8 @@ static uint64_t mix(uint64_t hash, uint64_t value) {
     return hash ^ hash >> 32;
 }
 
-bool find_cohorts(struct rows rows, size_t start, size_t num_rows, size_t step, int64_t tick, struct cohorts *cohorts) {
+bool find_cohorts(struct rows rows, size_t start, size_t num_rows, size_t step, int64_t tick, int64_t only_size,
+                  struct cohorts *cohorts) {
     size_t num_places = 2 * num_rows + 1;
     struct cohort *places = calloc(num_places, sizeof *places);
     size_t *numbers = places ? calloc(num_rows + 1, sizeof *numbers) : NULL; // Of each row's cohort.
@@ -110,7 +111,7 @@ bool find_cohorts(struct rows rows, size_t start, size_t num_rows, size_t step, 
         cohorts->charged_bytes += size;
         if ((uint64_t)row_tick > cohorts->latest_tick)
             cohorts->latest_tick = row_tick;
-        if (size <= 0 || row_tick >= tick || (row->is_record && row->key))
+        if (size <= 0 || (only_size && size != only_size) || row_tick >= tick || (row->is_record && row->key))
             continue;
         uint64_t name = mix(mix(0, ((uint64_t)priority - 1) >> COHORT_POSITION_BITS), row_tick);
         name = mix(mix(name, (uint64_t)row->used << 32 | row->owner), row->retained);

@@ -1,0 +1,1 @@
+{{ include "pool.volume" (dict "root" . "name" .Release.Name "annotations" dict) }}
