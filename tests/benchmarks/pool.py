@@ -189,9 +189,12 @@ def copies(report, size):
     def beside_a_busy_thread(name, base, call, target):
         busy = BusyThread()
         alone = BusyThread()
-        measure(base, {f"{name} beside a busy Python thread": (lambda: call(busy), target)})
-        for _ in busy.rates:
-            alone(lambda: time.sleep(0.05))
+
+        def beside_and_alone():
+            alone(lambda: time.sleep(0.1))
+            return call(busy)
+
+        measure(base, {f"{name} beside a busy Python thread": (beside_and_alone, target)})
         report.add(f"speed that the thread keeps, {name}, {size.label}", ratios(busy.rates, alone.rates), ">= 0.75")
 
     def numpy_get():
