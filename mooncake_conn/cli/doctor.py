@@ -21,6 +21,8 @@ from .inspect import (
     Model,
     attached,
     chosen_pools,
+    describe_hosts,
+    describe_troubles,
     explain_no_pool,
     holder_state,
     pool_exists,
@@ -155,6 +157,9 @@ def _check_engines(party: Party) -> Iterator[Finding]:
             yield Finding("problem", check, f"The cache is off in {_named([engine])}. {engine['problem']}")
         else:
             working.append(engine)
+        if engine["hosts"]:
+            yield Finding("ok", "hosts", describe_hosts(engine))
+            yield from (Finding("problem", "hosts", text) for text in describe_troubles(engine))
     if working:
         who = f"{len(working)} engines share" if len(working) > 1 else "1 engine uses"
         text = f"{who} {counted(party.model.num_blocks, 'block')} in pool {party.pool}: {_named(working)}."

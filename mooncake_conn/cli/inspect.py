@@ -148,6 +148,19 @@ def read_models(slots: Slots) -> list[Model]:
     return sorted(models.values(), key=lambda model: -model.num_bytes)
 
 
+def describe_hosts(engine: Mapping[str, Any]) -> str:
+    names = ", ".join(str(host["name"]) for host in engine["hosts"])
+    return f"The engine at {engine['name']} spans {names}. Its ranks here: {', '.join(map(str, engine['ranks']))}."
+
+
+def describe_troubles(engine: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{host['name']} keeps the engine at {engine['name']} from hitting: it {host['trouble']}."
+        for host in engine["hosts"]
+        if host["trouble"]
+    ]
+
+
 def _describe_engine(record: Record) -> dict[str, Any]:
     engine = record.engine
     started = typed(engine, "started", float) or typed(engine, "started", int) or time.time()
@@ -159,6 +172,12 @@ def _describe_engine(record: Record) -> dict[str, Any]:
         "host": typed(engine, "host", str),
         "role": typed(engine, "role", str),
         "tp": typed(engine, "tp", int),
+        "ranks": [rank for rank in typed(engine, "ranks", list) or () if type(rank) is int],
+        "hosts": [
+            {name: typed(host, name, str) for name in ("name", "trouble")}
+            for host in typed(engine, "hosts", list) or ()
+            if isinstance(host, Mapping)
+        ],
         "reproducible": typed(engine, "reproducible", bool),
         "problem": typed(engine, "problem", str),
         "model_id": record.model.hex(),

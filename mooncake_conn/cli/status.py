@@ -14,7 +14,17 @@ from ..errors import printable
 from ..pool.index.table import Field
 from ..pool.segments.directory import SHM_PATH
 from ..settings import Settings, format_duration, format_size
-from .inspect import Model, attached, chosen_pools, explain_no_pool, holder_state, read_models, require_folder
+from .inspect import (
+    Model,
+    attached,
+    chosen_pools,
+    describe_hosts,
+    describe_troubles,
+    explain_no_pool,
+    holder_state,
+    read_models,
+    require_folder,
+)
 from .output import MAX_TEXT, CommandError, conclude, console, counted, duration, table
 from .sizing import draw_sizing, read_sizing
 from .tenants import chosen_tenant, draw_tenants, read_tenants
@@ -194,6 +204,9 @@ def _draw_engines(engines: list[dict[str, Any]]) -> Iterator[RenderableType]:
         shown = sorted(engines, key=lambda engine: not engine["problem"])[:MAX_SHOWN_ENGINES]
         yield ""
         yield table(("Engine", ">PID", "Model", "Role", ">TP", ">Up", "Cache"), map(_engine_row, shown))
+        for engine in shown:
+            if engine["hosts"]:
+                yield from (printable(line, MAX_TEXT) for line in (describe_hosts(engine), *describe_troubles(engine)))
     if len(engines) > MAX_SHOWN_ENGINES:
         yield f"--json lists {counted(len(engines) - MAX_SHOWN_ENGINES, 'more engine')}."
 

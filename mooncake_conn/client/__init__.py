@@ -12,13 +12,15 @@ from ..pool.segments.segment import FORMAT_VERSION
 from ..pool.segments.stamp import tenant_of
 from ..pool.slots.lease import BlockBatch, Outcome
 from .cache import CacheClient
-from .layout import GroupLayout, Transfer, part_namespace
+from .layout import GroupLayout, ModelLayout, Part, Transfer, part_namespace
+from .mirror import Mirror, PrefixUpdate
 from .model_cache import BlockIds, ModelCache, SavePlan
 from .prefetch import Prefetch
 from .prefill_lock import PrefillLock
 from .prefill_rate import PrefillRate
 from .prefix import Prefix
-from .registry import EngineInfo
+from .registry import EngineInfo, HostInfo
+from .spread_cache import SpreadCache
 from .stats import COUNTERS, GAUGES, Stats, counter_keys, label_name
 from .tenancy import RETAIN_PARAMETER, Tenancy, read_tenancy
 from .watcher import BlockWatcher
@@ -38,14 +40,20 @@ __all__ = [
     "EngineInfo",
     "Group",
     "GroupLayout",
+    "HostInfo",
+    "Mirror",
     "ModelCache",
+    "ModelLayout",
     "Outcome",
+    "Part",
     "Prefetch",
     "PrefillLock",
     "PrefillRate",
     "Prefix",
+    "PrefixUpdate",
     "Priorities",
     "SavePlan",
+    "SpreadCache",
     "Stats",
     "Tenancy",
     "Transfer",

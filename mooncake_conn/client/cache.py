@@ -19,9 +19,11 @@ from ..pool.slots.lease import BlockBatch, Outcome, ReadLease
 from ..pool.store import Store
 from ..settings import Settings
 from .layout import GroupLayout, ModelLayout
+from .mirror import Mirror
 from .model_cache import ModelCache
 from .prefetch import Prefetcher
 from .registry import EngineInfo, Registration
+from .spread_cache import SpreadCache
 from .stats import Stats
 
 
@@ -48,10 +50,12 @@ class CacheClient:
 
     def shm_id(self) -> str:
         """Return a text that is equal in all processes that see the same shared memory."""
+        with contextlib.suppress(OSError):  # It must not come into being between two processes' calls.
+            self._store.directory.prepare()
         folder = Path(self.settings.directory or SHM_PATH)
-        existing = next(each for each in (folder, *folder.parents) if os.path.exists(each))
+        status = next(each for each in (folder, *folder.parents) if os.path.exists(each)).stat()
         boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{boot_id} {existing.stat().st_dev}"
+        return f"{boot_id} {status.st_dev} {status.st_ino} {self.settings.pool}"
 
     # The leader's calls.
 
@@ -72,14 +76,18 @@ class CacheClient:
         self._close_model_cache()
         layout = ModelLayout(groups, alignment)
         namespace = namespace_digest(facts)
-        self.model_cache = ModelCache(self._store, self._prefetcher, self.stats, namespace, layout)
+        if engine.hosts and self._prefetcher.has_tiers:
+            logger.warning(
+                "This engine does not use its 'tiers' and 'listen', because its ranks are on several hosts, and a tier "
+                "would get and give only one host's part of each block. Leave those settings out."
+            )
+            self._prefetcher.close()
+            self._prefetcher.has_tiers = False
+        kind = SpreadCache if engine.hosts else ModelCache
+        self.model_cache = kind(self._store, self._prefetcher, self.stats, namespace, layout)
         self._prefetcher.set_identity(facts, engine.fixes)
         self._registration.join(facts, engine, layout, greets=not is_update)
-        if is_update:
-            with self._store.attempt() as slots:
-                if slots:
-                    retire(slots, set(self._recent_models))
-        self._recent_models.append(namespace[:MODEL_DIGEST_BYTES])
+        self._note_model(namespace, is_update=is_update)
         return self.model_cache
 
     def name_weights_by_files(self, facts: Mapping[str, Any], live_digest: str) -> dict[str, Any]:
@@ -101,6 +109,16 @@ class CacheClient:
         """Return the counters' increases and the gauges, or None if there is nothing new."""
         is_sharing = self.model_cache is not None
         return self.stats.take(is_sharing=is_sharing, is_reproducible=is_reproducible, drift=self._registration.drift)
+
+    # The calls of a rank on another host than the leader's. The leader also updates its own record so.
+
+    def describe(self, facts: Mapping[str, Any], layout: ModelLayout, engine: EngineInfo) -> None:
+        """Write the engine's record, for `status`, `doctor` and a holder. Blocks of its earlier weights go first."""
+        self._registration.join(facts, engine, layout, greets=False)
+        self._note_model(namespace_digest(facts), is_update=True)
+
+    def new_mirror(self, facts: Mapping[str, Any], layout: ModelLayout) -> Mirror:
+        return Mirror(self._store, namespace_digest(facts), layout)
 
     # Any process's calls. They are safe on any thread.
 
@@ -132,6 +150,16 @@ class CacheClient:
             self.model_cache.close()
         self._prefetcher.close()
         self._store.close()
+
+    def _note_model(self, namespace: bytes, *, is_update: bool) -> None:
+        model = namespace[:MODEL_DIGEST_BYTES]
+        if self._recent_models and self._recent_models[-1] == model:
+            return
+        if is_update and self._recent_models:
+            with self._store.attempt() as slots:
+                if slots:
+                    retire(slots, set(self._recent_models))
+        self._recent_models.append(model)
 
     def _close_model_cache(self) -> None:
         if self.model_cache:

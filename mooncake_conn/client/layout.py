@@ -1,9 +1,10 @@
 """How a model's blocks are stored: in one part for each cache group, pipeline stage and range of heads."""
 
 import functools
+import itertools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..identity import part_digest
@@ -13,6 +14,9 @@ from ..pool.segments.segment import slot_bytes
 
 MAX_SHARDS = 16  # The largest tensor parallel size whose blocks other sizes look for.
 MAX_CACHED_INDEXES = 1024
+
+Part = tuple[int, int, int]
+"""A cache group's id, a pipeline stage and a shard."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -31,6 +35,8 @@ class GroupLayout:
     num_shards: int = 1  # Fewer than the ranks, if some hold equal bytes.
     num_heads: int = 0  # Any divisor is a possible number of shards. Zero if the group does not split by head.
     is_recurrent: bool = False
+    # Each stage and shard that this host stores, if the engine has ranks on others too.
+    own_parts: Sequence[tuple[int, int]] | None = None
 
     @functools.cached_property
     def shard_counts(self) -> list[int]:
@@ -39,22 +45,29 @@ class GroupLayout:
         divisors = [count for count in candidates if self.num_heads % count == 0]
         return list(dict.fromkeys([self.num_shards, *divisors]))
 
-    @property
+    @functools.cached_property
     def num_parts(self) -> int:
-        return self.num_shards * len(self.block_bytes)
+        return len(self._parts(self.num_shards))
 
-    @property
+    @functools.cached_property
     def pool_bytes(self) -> int:
         """The memory that all parts of one block take in the pool."""
-        return self.num_shards * sum(map(slot_bytes, self.block_bytes.values()))
+        return sum(slot_bytes(self.block_bytes[stage]) for stage, _ in self._parts(self.num_shards))
 
     def namespaces(self, namespace: bytes, num_shards: int) -> list[bytes]:
         """Return the namespaces that must all hold a block that is stored in so many shards."""
         return [
-            part_namespace(namespace, self.id, stage, shard, num_shards)
-            for stage in self.block_bytes
-            for shard in range(num_shards)
+            part_namespace(namespace, self.id, stage, shard, num_shards) for stage, shard in self._parts(num_shards)
         ]
+
+    def only(self, parts: Iterable[Part]) -> "GroupLayout":
+        """Return this group with only some of its parts. No other number of shards can be seen whole then."""
+        own_parts = sorted((stage, shard) for group_id, stage, shard in parts if group_id == self.id)
+        block_bytes = {stage: self.block_bytes[stage] for stage, _ in own_parts}
+        return replace(self, block_bytes=block_bytes, num_heads=0, own_parts=own_parts)
+
+    def _parts(self, num_shards: int) -> Sequence[tuple[int, int]]:
+        return self.own_parts or list(itertools.product(self.block_bytes, range(num_shards)))
 
 
 class Transfer(NamedTuple):

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..errors import MissReason
 from ..identity import part_digest
@@ -231,7 +232,7 @@ class ModelCache:
             indices = np.fromiter(block_ids, np.int64, len(block_ids))
             fitting = indices[indices < end // layout.group.stride]
             self.stats.count_skipped(len(indices) - len(fitting), MissReason.FULL)
-            missing = fitting[_locate(table, prefix, group_index, fitting) < 0].tolist()
+            missing = fitting[self._are_missing(table, prefix, group_index, fitting)].tolist()
             keys = [(prefix.namespace, layout.id, prefix.hashes[each]) for each in _positions(layout, missing)]
             savers = list(map(self._saving.get, keys))
             chosen = [index for index, saver in zip(missing, savers, strict=True) if saver is None]
@@ -244,6 +245,9 @@ class ModelCache:
                 ids = [block_ids[index] for index in chosen]
                 transfers.append(Transfer(layout.id, layout.num_shards, hashes, ids, prefix.priorities(positions)))
         return transfers
+
+    def _are_missing(self, table: Table, prefix: Prefix, group_index: int, indices: Integers) -> NDArray[np.bool_]:
+        return _locate(table, prefix, group_index, indices) < 0
 
     def _extend_reservations(self, prefixes: set[Prefix]) -> None:
         for prefix in prefixes:

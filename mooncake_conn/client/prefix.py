@@ -1,5 +1,6 @@
 """A request's chain of block hashes, and its standing in the order of eviction."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,6 +14,8 @@ from .layout import ModelLayout
 
 RECORDED_BLOCKS = 16  # Generated blocks enter the history so many at a time, so that a decode step stays cheap.
 
+_ids = itertools.count()
+
 
 class Prefix:
     """Comes from `ModelCache.new_prefix`. A plugin only extends it, and hands it back. Lengths count hashes."""
@@ -20,6 +23,7 @@ class Prefix:
     def __init__(self, chain: Chain, namespace: bytes, layout: ModelLayout) -> None:
         self.namespace = namespace  # The model's, or that of one of its variants, such as a LoRA adapter.
         self.index = layout.index(namespace)
+        self.id = next(_ids)
         self.hashes: list[bytes] = []
         self.num_open_saves = 0
         self.num_stored = 0  # At admission the pool had all blocks of full attention before this.

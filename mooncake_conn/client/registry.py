@@ -6,7 +6,7 @@ import socket
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import logger, printable
 from ..identity import MODEL_ID_PREFIX, Fixes, differences, namespace_digest
@@ -20,6 +20,15 @@ from .neighbours import DriftMonitor, has_drifted, is_sharing, pools_with_twins
 
 MAX_NAMED_NEIGHBOURS = 3
 MAX_NAMED_DIFFERENCES = 4
+
+
+class HostInfo(NamedTuple):
+    name: str
+    ranks: Sequence[int]
+    trouble: str | None = None  # How it keeps the engine from hitting.
+
+    def __str__(self) -> str:
+        return f"{printable(self.name)} (rank{'s' * (len(self.ranks) > 1)} {', '.join(map(str, self.ranks))})"
 
 
 @dataclass(frozen=True)
@@ -38,6 +47,8 @@ class EngineInfo:
     remark: str = ""  # Whole sentences that end the start-up line.
     port: int | None = None  # Where its server listens, if it has one.
     data_parallel_rank: int | None = None  # If several engines are behind that port.
+    hosts: Sequence[HostInfo] = ()  # If it has several, the leader's first.
+    own_host: int = 0  # The one whose pool gets this record.
 
 
 class Registration:
@@ -106,6 +117,10 @@ class Registration:
             "listen": settings.listen and str(settings.listen),
             "fixes": {fact: fix for fact, fix in engine.fixes.items() if fact in facts},
         }
+        if engine.hosts:
+            description["hosts"] = [{"name": str(each), "trouble": each.trouble} for each in engine.hosts]
+            description |= {"host": engine.hosts[0].name, "ranks": list(engine.hosts[engine.own_host].ranks)}
+            description |= {"tiers": [], "listen": None}
         if engine.media_path:
             description["path"] = engine.media_path
         return description

@@ -32,6 +32,7 @@ class Copier(Protocol):
     """
 
     memory: CopierMemory
+    io: PoolIO
 
     def load(self, job: Job) -> None:
         """Start to fill the job's blocks."""
@@ -58,17 +59,17 @@ class DirectCopier:
     memory = CopierMemory()
 
     def __init__(self, client: CacheClient, layouts: Mapping[int, KVLayout], stage: int = 0) -> None:
-        self._io = PoolIO(client, layouts, stage)
+        self.io = PoolIO(client, layouts, stage)
         self._results: deque[JobResult] = deque()
 
     def load(self, job: Job) -> None:
         outcome = Outcome()
-        with self._io.attempt(outcome):
-            self._io.load(job, outcome, self._io.read)
+        with self.io.attempt(outcome):
+            self.io.load(job, outcome, self.io.read)
         self._results.append(JobResult(job.id, outcome))
 
     def save(self, jobs: Sequence[Job]) -> None:
-        io = self._io
+        io = self.io
         for job in jobs:
             outcome = io.start_save(job)
             with io.attempt(outcome):

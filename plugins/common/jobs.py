@@ -25,6 +25,7 @@ class Job:
     transfers: list[Transfer] = field(default_factory=list)
     adapter: Adapter | None = None
     oldest_step: int = 0  # None of the request's KV was computed before this step.
+    prefix_id: int = 0
     may_keep_head: bool = False  # Whether the blocks before a failed one are of use.
 
     @property

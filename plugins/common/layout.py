@@ -46,11 +46,12 @@ class KVLayout:
         rank: int = 0,
         num_ranks: int = 1,
         num_shards: int = 1,
+        token_shards: int = 1,
     ) -> "KVLayout":
         views = [_by_block(name, layer) for name, layer in layers.items()]
         if tokens_first:
             views = [view.transpose(2, 3) for view in views]
-        shard, replica = divmod(rank, num_ranks // num_shards)
+        shard, replica = shard_of(rank, num_ranks, num_shards, token_shards)
         head_axis = 3 if tokens_first else 2
         return cls(list(_bundled(views)), head_axis, shard, num_shards, is_replica=replica > 0)
 
@@ -108,6 +109,16 @@ class KVLayout:
     @cached_property
     def _pieces(self) -> list[NDArray[Any]]:
         return self._arrays if self.payloads is None else [self.payloads.numpy()]
+
+
+def shard_of(rank: int, num_ranks: int, num_shards: int, token_shards: int = 1) -> tuple[int, int]:
+    """Return a rank's shard, and how many earlier ranks hold the same bytes.
+
+    Neighbouring ranks have the same heads. Under context parallelism they take turns at the `token_shards` of those.
+    """
+    heads, place = divmod(rank, num_ranks * token_shards // num_shards)
+    replica, tokens = divmod(place, token_shards)
+    return heads * token_shards + tokens, replica
 
 
 @torch.inference_mode()

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from mooncake_conn.client import BlockBatch, CacheClient, Outcome, Transfer, part_namespace
 from mooncake_conn.errors import MissReason, logger
@@ -18,6 +18,10 @@ class PoolIO:
         self._layouts = layouts  # By cache group, for those with layers in this pipeline stage.
         self._stage = stage
         self._has_logged_error = False
+
+    def save_only(self, group_ids: Iterable[int]) -> None:
+        """Call this before any job. A replica must save if the earlier ranks with its bytes are on other hosts."""
+        self.saved_layouts = {group_id: self._layouts[group_id] for group_id in group_ids}
 
     @contextlib.contextmanager
     def attempt(self, outcome: Outcome) -> Iterator[None]:

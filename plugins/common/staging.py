@@ -149,7 +149,7 @@ class StagedCopier:
         make_stream: Callable[[], CopyStream],
         buffer_bytes: int = BUFFER_BYTES,
     ) -> None:
-        self._io = PoolIO(client, layouts, stage)
+        self.io = PoolIO(client, layouts, stage)
         self._results: deque[JobResult] = deque()
         tables = {group_id: ChunkTable(layout.bundles) for group_id, layout in layouts.items()}
         self._uploads = Staging(make_stream(), layouts, tables, buffer_bytes)
@@ -170,7 +170,7 @@ class StagedCopier:
 
     def save(self, jobs: Sequence[Job]) -> None:
         after = self._downloads.stream.mark()
-        saves = [Save(job, self._io.start_save(job)) for job in jobs]
+        saves = [Save(job, self.io.start_save(job)) for job in jobs]
         for save in saves:
             self._saves[save.job.id] = save
             self._end_if_done(save)
@@ -200,9 +200,9 @@ class StagedCopier:
     def _run_load(self, job: Job, after: Event) -> None:
         self._load_after = after
         outcome = Outcome()
-        with self._io.attempt(outcome):
+        with self.io.attempt(outcome):
             try:
-                self._io.load(job, outcome, self._upload)
+                self.io.load(job, outcome, self._upload)
             finally:
                 self._uploads.wait()
         self._wanted_loads.discard(job.id)
@@ -217,7 +217,7 @@ class StagedCopier:
             if job.id not in self._wanted_loads:
                 total.reason = MissReason.CANCELLED
                 break
-            outcome = self._io.read(job, _part(transfer, start, start + capacity), buffer.layouts[group_id])
+            outcome = self.io.read(job, _part(transfer, start, start + capacity), buffer.layouts[group_id])
             if outcome.num_blocks:
                 block_ids = transfer.block_ids[start : start + outcome.num_blocks]
                 self._uploads.upload(buffer, group_id, block_ids, self._load_after)
@@ -230,7 +230,7 @@ class StagedCopier:
 
     def _batches(self, saves: Sequence[Save], after: Event) -> Iterator[SaveBatch]:
         """Pack a step's blocks into buffers, group by group, so that many small saves take one kernel."""
-        for group_id in self._io.saved_layouts:
+        for group_id in self.io.saved_layouts:
             capacity = self._downloads.capacity(group_id)
             batch = SaveBatch(group_id, [], [], after)
             whole = [Piece(save, each) for save in saves for each in save.job.transfers if each.group_id == group_id]
@@ -264,13 +264,13 @@ class StagedCopier:
                 continue
             buffer = self._downloads.next_buffer()
             download = Outcome()
-            with self._io.attempt(download):
+            with self.io.attempt(download):
                 self._downloads.download(buffer, batch.group_id, batch.block_ids, batch.after)
             return batch, buffer, download
         return None
 
     def _publish(self, batch: SaveBatch, buffer: PinnedBuffer, download: Outcome) -> None:
-        with self._io.attempt(download):
+        with self.io.attempt(download):
             buffer.wait()
         for save, transfer in batch.pieces:
             # A save that is open now has had its blocks to itself until they arrived. Any other may have lost them.
@@ -278,8 +278,8 @@ class StagedCopier:
                 continue
             save.outcome.reason = download.reason
             if not download.reason:
-                with self._io.attempt(save.outcome):
-                    save.outcome.add(self._io.write(save.job, transfer, buffer.layouts[batch.group_id]))
+                with self.io.attempt(save.outcome):
+                    save.outcome.add(self.io.write(save.job, transfer, buffer.layouts[batch.group_id]))
             self._end_if_done(save)
 
     def _is_open(self, save: Save) -> bool:

@@ -46,7 +46,7 @@ class CacheGroup:
     """Layers that share a block table."""
 
     kind: str
-    block_size: int
+    block_size: int  # The tokens that a block spans, on all context parallel ranks together.
     window_tokens: int | None  # How far back the next token looks.
     specs: dict[str, Any]  # By layer, of this pipeline stage.
 
@@ -67,9 +67,10 @@ class _GroupView(NamedTuple):
     keeps_states: bool
 
 
-def cache_groups(cache_config: Any) -> dict[int, CacheGroup]:
+def cache_groups(config: Any, cache_config: Any) -> dict[int, CacheGroup]:
     """Return, by id, the groups that a hit needs. vLLM itself rebuilds its ring and replay groups after any hit."""
     groups = {}
+    num_context_ranks = config.parallel_config.decode_context_parallel_size
     for group_id, group in enumerate(cache_config.kv_cache_groups):
         view = _view_of(group)
         if not view.keeps_states:
@@ -78,17 +79,24 @@ def cache_groups(cache_config: Any) -> dict[int, CacheGroup]:
         is_known = view.name in (_KINDS if is_cached else _REBUILT_KINDS)
         if not is_known or group.host_resident or (is_cached and not group.enable_kv_transfer):
             raise UnsupportedError(f"this model has a kind of KV cache ({view.name}) that is not supported")
+        if num_context_ranks > 1 and not (is_cached and _KINDS[view.name] == FULL and view.traits.dcp_sharded):
+            raise UnsupportedError(
+                "context parallelism is supported only if it splits every layer, and all have full attention. Turn "
+                "it off to share KV"
+            )
         if is_cached:
             kind = _KINDS[view.name]
-            groups[group_id] = CacheGroup(kind, view.traits.block_size, _window_tokens(kind, view.rules), view.specs)
+            block_size = view.traits.block_size * num_context_ranks
+            groups[group_id] = CacheGroup(kind, block_size, _window_tokens(kind, view.rules), view.specs)
     if not groups:
         raise UnsupportedError("this model keeps no KV")
     return groups
 
 
-def scheduler_block_size(cache_config: Any) -> int:
+def scheduler_block_size(config: Any, cache_config: Any) -> int:
     """Return the number of tokens on whose multiples the blocks of all groups end."""
-    return math.lcm(*(_view_of(group).traits.block_size for group in cache_config.kv_cache_groups))
+    block_size = math.lcm(*(_view_of(group).traits.block_size for group in cache_config.kv_cache_groups))
+    return int(block_size * config.parallel_config.decode_context_parallel_size)
 
 
 def num_replayed_tokens(cache_config: Any) -> int:

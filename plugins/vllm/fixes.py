@@ -9,6 +9,8 @@ FIXES = {
     "weights": "serve the same checkpoint",
     ALGORITHM_FACT: "use the same --prefix-caching-hash-algo",
     SEED_FACT: "give every engine the same PYTHONHASHSEED, or unset it and use sha256",
+    "context parallel size": "use the same --decode-context-parallel-size",
+    "context parallel interleaving": "use the same --cp-kv-cache-interleave-size",
     "dtype": "use the same --dtype",
     "block size": "use the same --block-size",
     "KV cache dtype": "use the same --kv-cache-dtype",

@@ -1,5 +1,6 @@
 """What passes between the scheduler and the workers."""
 
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -9,7 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from mooncake_conn.settings import Settings
+from mooncake_conn.client import EngineInfo, GroupLayout, ModelLayout, Outcome, Part, PrefixUpdate
 
 from ..common.copier import CopierMemory
 from ..common.jobs import Adapter, Job, JobResult
@@ -23,6 +24,7 @@ class HeadSharding(NamedTuple):
     num_shards: int  # Distinct parts: fewer than the ranks, if some hold equal bytes.
     num_heads: int  # Any divisor is a possible number of shards. Zero if the group does not split by head.
     block_bytes: int = 0  # Of one shard.
+    token_shards: int = 1  # Under context parallelism, each range of heads is in so many of the shards.
 
 
 class WeightsReport(NamedTuple):
@@ -41,6 +43,8 @@ class WorkerHandshake(KVConnectorHandshakeMetadata):
     stage: int
     rank: int
     shm_id: str = ""
+    host_name: str = ""
+    host_facts: dict[str, Any] | None = None  # What one rank on each host has found there, and must be equal.
     facts: dict[str, Any] = field(default_factory=dict)
     shardings: dict[int, HeadSharding] = field(default_factory=dict)  # For the groups with layers in this stage.
     device: str | None = None  # The kind of GPU, where that decides the bytes of KV.
@@ -53,6 +57,28 @@ class WorkerHandshake(KVConnectorHandshakeMetadata):
 
 
 @dataclass
+class Placement:
+    """What the ranks of an engine on several hosts must know. Ranks count through all stages."""
+
+    facts: dict[str, Any] | None  # None while the engine does not share.
+    engine: EngineInfo
+    groups: Sequence[GroupLayout]
+    alignment: int
+    parts: Mapping[int, Sequence[Part]]  # Those that each rank saves.
+
+    def layout_of(self, ranks: Iterable[int]) -> ModelLayout:
+        parts = [part for rank in ranks for part in self.parts[rank]]
+        groups = [each.only(parts) for each in self.groups]
+        return ModelLayout([each for each in groups if each.own_parts], self.alignment)
+
+
+class HostFailure(NamedTuple):
+    job_id: int
+    host: int
+    outcome: Outcome
+
+
+@dataclass
 class ConnectorMetadata(KVConnectorMetadata):
     """What the scheduler sends to every worker with one step."""
 
@@ -62,6 +88,8 @@ class ConnectorMetadata(KVConnectorMetadata):
     cancelled: list[int] = field(default_factory=list)  # The ids of earlier steps' jobs.
     adapters: set[Adapter] = field(default_factory=set)  # Those of the requests in the forward pass.
     wants_handshake: bool = False
+    placement: Placement | None = None  # If it has changed.
+    prefix_updates: list[PrefixUpdate] = field(default_factory=list)
 
 
 @dataclass
@@ -71,18 +99,24 @@ class WorkerMetadata(KVConnectorWorkerMetadata):
     results: list[JobResult] = field(default_factory=list)
     handshakes: list[WorkerHandshake] = field(default_factory=list)
     problem: str | None = None  # Why the engine must stop sharing.
+    failures: list[HostFailure] = field(default_factory=list)  # Only of an engine on several hosts.
 
     def aggregate(self, other: Self) -> "WorkerMetadata":
         results = self.results + other.results
         handshakes = self.handshakes + other.handshakes
-        return WorkerMetadata(results, handshakes, self.problem or other.problem)
+        return WorkerMetadata(results, handshakes, self.problem or other.problem, self.failures + other.failures)
 
 
-def report_call(settings: Settings) -> str:
+def report_call(settings: Mapping[str, Any]) -> str:
     """Return the name under which vLLM's worker reports its weights to one connector's scheduler."""
-    return f"{CALL_PREFIX}check_weights {settings.pool} {settings.directory}"
+    return _call_name("check_weights", settings)
 
 
-def drain_call(settings: Settings) -> str:
-    """Return the name under which vLLM's worker gets `ConnectorWorker.drain_jobs`. An engine may use several pools."""
-    return f"{CALL_PREFIX}drain {settings.pool} {settings.directory}"
+def drain_call(settings: Mapping[str, Any]) -> str:
+    """Return the name under which vLLM's worker gets `ConnectorWorker.drain_jobs`."""
+    return _call_name("drain", settings)
+
+
+def _call_name(action: str, settings: Mapping[str, Any]) -> str:
+    """An engine may use several pools. Take the settings as they were given, since hosts differ in their variables."""
+    return f"{CALL_PREFIX}{action} {settings.get('pool')} {settings.get('directory')}"

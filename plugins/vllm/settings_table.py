@@ -42,6 +42,7 @@ TABLE = {
         mamba_ssm_cache_dtype disable_sliding_window disable_hybrid_kv_cache_manager max_model_len
         prefix_caching_hash_algo enable_prefix_caching attention_backend attention_config.backend
         attention_config.backend_per_kind tensor_parallel_size pipeline_parallel_size prefill_context_parallel_size
+        cp_kv_cache_interleave_size
         decode_context_parallel_size speculative_config spec_method spec_model spec_tokens runner convert pooler_config
         diffusion_config aux_output_config enable_return_routed_experts kv_transfer_config kv_offloading_size
         kv_offloading_backend media_io_kwargs mm_processor_kwargs mm_device_do_normalize mm_hasher_algorithm
@@ -58,7 +59,7 @@ TABLE = {
     """,
     Effect.HARMLESS: """
         aggregate_engine_logging all2all_backend allow_deprecated_quantization allowed_local_media_path
-        allowed_media_domains checkpoint_prepare_on_startup collect_detailed_traces cp_kv_cache_interleave_size
+        allowed_media_domains checkpoint_prepare_on_startup collect_detailed_traces
         cudagraph_metrics custom_histogram_buckets device_ids disable_cascade_attn disable_chunked_mm_input
         disable_custom_all_reduce disable_log_stats disable_nccl_for_dp_synchronization distributed_executor_backend
         download_dir dp_sync_interval ec_events_config ec_manager_config elastic_ep_max_dp_size

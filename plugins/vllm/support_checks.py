@@ -46,8 +46,8 @@ def check_layers(specs: Iterable[Any], modules: Iterable[Any]) -> None:
 
 def _check_parallelism(config: Any) -> None:
     parallel = config.parallel_config
-    if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
-        raise UnsupportedError("context parallelism spreads a block's tokens over ranks. Turn it off to share KV")
+    if parallel.prefill_context_parallel_size > 1:
+        raise UnsupportedError("prefill context parallelism is not supported. Turn it off to share KV")
     if compat.skips_saves_in_early_stages(config):
         raise UnsupportedError("this model runner cannot save from a pipeline with speculation. Turn either off")
 

@@ -4,7 +4,6 @@ from unittest import mock
 
 import pytest
 
-from mooncake_conn.settings import Settings
 from mooncake_conn_plugins.common.chunks import ChunkTable
 from mooncake_conn_plugins.vllm.metadata import drain_call
 from mooncake_conn_plugins.vllm.scheduler.block_holds import BlockHolds
@@ -246,7 +245,7 @@ def test_a_save_that_reaches_a_worker_after_the_reset_that_ended_it_stores_nothi
     """A step that waits for a grammar is split in two calls, and a reset can come between them."""
     use_staging()
     engine = make_engine()
-    engine.core.model_executor.collective_rpc(drain_call(Settings(pool_name)), args=(1000,))
+    engine.core.model_executor.collective_rpc(drain_call({"pool": pool_name}), args=(1000,))
     serve(engine, TOKENS)
     assert (faults(engine), segments(pool_name)) == ({"skipped_saves cancelled": 6}, [])
 

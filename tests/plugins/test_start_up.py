@@ -214,10 +214,10 @@ def test_weights_from_no_files_need_a_model_id(make_engine, pool_name):
     assert [hit(engine, prompt(40)) for engine in engines] == [0, 32, 0, 0]
 
 
-def test_workers_on_another_host_are_told_of(make_engine, pool_name, monkeypatch):
-    shm_ids = iter(["here", "there", "here"])
+def test_a_scheduler_on_a_host_without_workers_is_told_of(make_engine, pool_name, monkeypatch):
+    shm_ids = iter(["there", "there", "here"])
     monkeypatch.setattr(CacheClient, "shm_id", lambda client: next(shm_ids))
-    assert_serves_without_the_cache(make_engine(tp=2), pool_name, "workers on one host")
+    assert_serves_without_the_cache(make_engine(tp=2), pool_name, "on the host of the first rank")
 
 
 def test_a_recurrent_model_without_prefix_caching_is_told_of(make_engine, pool_name):

@@ -120,7 +120,6 @@ def pool_by(sequence, token):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda config: setattr(config.parallel_config, "decode_context_parallel_size", 2), "context parallelism"),
         (lambda config: setattr(config.parallel_config, "prefill_context_parallel_size", 2), "context parallelism"),
         (lambda config: setattr(config.model_config.hf_config, "is_causal", False), "not causal"),
         (pool_by("MEAN", "ALL"), "this model's pooling"),
@@ -131,7 +130,7 @@ def pool_by(sequence, token):
             "--enable-return-routed-experts",
         ),
     ],
-    ids=["DCP", "PCP", "bidirectional", "MEAN", "CLS", "STEP", "routed experts"],
+    ids=["PCP", "bidirectional", "MEAN", "CLS", "STEP", "routed experts"],
 )
 def test_a_set_up_that_cannot_share(make_engine, pool_name, monkeypatch, change, words, prefix_caching):
     """The stand-in forward pass can only generate, so the connector alone sees the changed configuration."""

@@ -9,6 +9,7 @@ from .support import in_child
 
 CLONE_NEWNS, CLONE_NEWIPC, CLONE_NEWPID = 0x20000, 0x8000000, 0x20000000
 _PRIVATE_TREE = 0x4000 | 0x40000  # MS_REC | MS_PRIVATE
+_BIND = 0x1000
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -26,6 +27,12 @@ def mount_tmpfs(path, options):
     unshare(CLONE_NEWNS)
     _check(_libc.mount(b"none", b"/", None, ctypes.c_ulong(_PRIVATE_TREE), None))
     _check(_libc.mount(b"tmpfs", os.fsencode(path), b"tmpfs", ctypes.c_ulong(0), options.encode()))
+
+
+def bind_for_this_process(folder, path):
+    unshare(CLONE_NEWNS)
+    _check(_libc.mount(b"none", b"/", None, ctypes.c_ulong(_PRIVATE_TREE), None))
+    _check(_libc.mount(os.fsencode(folder), os.fsencode(path), None, ctypes.c_ulong(_BIND), None))
 
 
 def become(user, *groups):

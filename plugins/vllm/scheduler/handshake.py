@@ -17,6 +17,7 @@ from ..fixes import FIXES, HASH_FIXES
 from ..launch import GIVEN_SETTINGS, SERVER_PORT
 from ..metadata import WorkerHandshake
 from ..settings_table import Effect
+from .hosts import Hosts
 
 MAX_TOLD_PROBLEMS = 20
 HUGE_BLOCK_TOKENS = 256
@@ -29,6 +30,7 @@ class Handshake:
     def __init__(self, client: CacheClient, config: Any, cache_config: Any) -> None:
         self.is_done = False
         self.remark = ""  # Ends the start-up line.
+        self.hosts = Hosts(client, config)
         self._client = client
         self._config = config
         self._cache_config = cache_config
@@ -127,7 +129,7 @@ class Handshake:
         self.is_done = True
         if not self._has_left:
             self._has_left = True
-            self._client.stay_out(self._identity(), self._engine_info(), reason)
+            self._stay_out(reason)
 
     def _check(self, workers: Sequence[WorkerHandshake]) -> None:
         for worker in workers:
@@ -139,12 +141,9 @@ class Handshake:
                 "this model replays the end of each hit, which only approximates its KV. Use "
                 "--enable-prefix-caching to accept that"
             )
-        shm_id = self._client.shm_id()
-        if len(workers) != compat.num_ranks(self._config) or any(worker.shm_id != shm_id for worker in workers):
-            raise UnsupportedError(
-                "its workers do not all see its shared memory, or do not all answer to one scheduler. Keep each "
-                "engine's workers on one host, with one /dev/shm"
-            )
+        if len(workers) != compat.num_ranks(self._config):
+            raise UnsupportedError("its workers do not all answer to one scheduler. Use vLLM's own executors")
+        self.hosts.place(workers)
 
     def _add_given_settings(self) -> None:
         for name, digest in getattr(self._config.model_config, GIVEN_SETTINGS).items():
@@ -164,8 +163,9 @@ class Handshake:
         self._facts["hash block size"] = hash_block_size
         if not splits_by_head or self._facts.get("batch invariance"):
             self._facts["tensor parallel size"] = self._config.parallel_config.tensor_parallel_size
+        may_resplit = splits_by_head and self._config.parallel_config.decode_context_parallel_size == 1
         layouts = []
-        for group_id, group in compat.cache_groups(self._cache_config).items():
+        for group_id, group in compat.cache_groups(self._config, self._cache_config).items():
             holders = [worker for worker in workers if group_id in worker.shardings]
             shardings = [worker.shardings[group_id] for worker in holders]
             if len({each.num_shards for each in shardings}) != 1:
@@ -175,7 +175,7 @@ class Handshake:
                 group=group.in_hashes(hash_block_size),
                 block_bytes={worker.stage: worker.shardings[group_id].block_bytes for worker in holders},
                 num_shards=shardings[0].num_shards,
-                num_heads=math.gcd(*(each.num_heads for each in shardings)) if splits_by_head else 0,
+                num_heads=math.gcd(*(each.num_heads for each in shardings)) if may_resplit else 0,
                 is_recurrent=group.kind == compat.RECURRENT,
             )
             layouts.append(layout)
@@ -186,9 +186,13 @@ class Handshake:
             self._wait_for_weights(self._weights_problem)
             return
         if self._seed.is_reproducible:
-            alignment = compat.scheduler_block_size(self._cache_config) // self._cache_config.hash_block_size
+            block_size = compat.scheduler_block_size(self._config, self._cache_config)
+            alignment = block_size // self._cache_config.hash_block_size
+            facts = self._identity()
             engine = self._engine_info()
-            self._client.register(self._identity(), self._groups, engine, alignment, is_update=self._has_new_weights)
+            groups = self.hosts.own_groups(self._groups)
+            self._client.register(facts, groups, engine, alignment, is_update=self._has_new_weights)
+            self.hosts.announce(facts, engine, self._groups, alignment)
             return
         self._has_left = True
         problem = f"{explain_unreproducible(self._algorithm)} This engine will not share KV. {HASH_FIXES}"
@@ -200,7 +204,11 @@ class Handshake:
         is_new = reason not in self._told_problems and len(self._told_problems) < MAX_TOLD_PROBLEMS
         if is_new:
             self._told_problems.add(reason)
-        self._client.stay_out(self._identity(), self._engine_info(), reason, warns=is_new)
+        self._stay_out(reason, warns=is_new)
+
+    def _stay_out(self, reason: str, *, warns: bool = True) -> None:
+        self._client.stay_out(self._identity(), self._engine_info(), reason, warns=warns)
+        self.hosts.announce(None, self._engine_info(), self._groups)
 
     def _identity(self) -> dict[str, Any]:
         seed = self._seed.digest if self._seed.is_reproducible else "random"
@@ -213,13 +221,17 @@ class Handshake:
             return self._client.name_weights_by_files(facts, self._live_digest)
         return facts
 
+    def _name_hosts(self) -> str:
+        hosts = self.hosts.listed
+        return f"Its ranks keep their parts on {' and '.join(map(str, hosts))}." if hosts else ""
+
     def _suggest_finer_hits(self) -> str:
         block_size = self._cache_config.hash_block_size
         is_hybrid = len(self._groups) > 1 and any(each.is_recurrent for each in self._groups)
         can_be_finer = all(
             each.group.stride == 1 and (each.is_recurrent or not each.group.window) for each in self._groups
         )
-        if not (is_hybrid and can_be_finer) or block_size < HUGE_BLOCK_TOKENS:
+        if not (is_hybrid and can_be_finer) or self.hosts.listed or block_size < HUGE_BLOCK_TOKENS:
             return ""
         return (
             f"A hit ends on a multiple of {block_size} tokens. For longer hits, give every engine "
@@ -238,7 +250,8 @@ class Handshake:
             media_path=model_config.model if model_config.multimodal_config else None,
             live_digest=self._live_digest or self.starting_live_digest,
             fixes=FIXES,
-            remark=f"{self.remark} {self._suggest_finer_hits()}".strip(),
+            remark=" ".join(filter(None, (self._name_hosts(), self.remark, self._suggest_finer_hits()))),
+            hosts=self.hosts.listed,
             port=getattr(model_config, SERVER_PORT, None),
             data_parallel_rank=self._config.parallel_config.data_parallel_index or None,
         )

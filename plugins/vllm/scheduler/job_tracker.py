@@ -55,6 +55,7 @@ class JobTracker:
             namespace=state.prefix.namespace,
             adapter=state.adapter,
             oldest_step=state.oldest_step,
+            prefix_id=state.prefix.id,
         )
 
     def start(self, inflight: InflightJob) -> None:

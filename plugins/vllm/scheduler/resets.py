@@ -5,8 +5,6 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
-from mooncake_conn.settings import Settings
-
 from .. import patches
 from ..metadata import WorkerMetadata, drain_call
 from .block_holds import BlockHolds
@@ -16,8 +14,8 @@ from .requeues import Requeues
 
 
 class Resets:
-    def __init__(self, settings: Settings, jobs: JobTracker, holds: BlockHolds, requeues: Requeues) -> None:
-        self._drain_call = drain_call(settings)
+    def __init__(self, config: Any, jobs: JobTracker, holds: BlockHolds, requeues: Requeues) -> None:
+        self._drain_call = drain_call(config.kv_transfer_config.kv_connector_extra_config)
         self._jobs = jobs
         self._holds = holds
         self._requeues = requeues

@@ -33,7 +33,7 @@ class ConnectorScheduler:
         self._client = CacheClient(settings)
         stats = self._client.stats
         self.handshake = Handshake(self._client, config, cache_config)
-        self._weights = WeightGate(config, settings, self.handshake, stats)
+        self._weights = WeightGate(config, self.handshake, stats)
         self._admission = Admission(config, cache_config, stats)
         self._jobs = JobTracker(compat.num_ranks(config))
         self._events = KVEventPublisher(config)
@@ -41,7 +41,7 @@ class ConnectorScheduler:
         self._holds = BlockHolds(config)
         self._saves = SavePlanner(config, cache_config, self._jobs, self._holds, self._events, stats)
         self._requeues = Requeues()
-        self._resets = Resets(settings, self._jobs, self._holds, self._requeues)
+        self._resets = Resets(config, self._jobs, self._holds, self._requeues)
         self._handoffs = Handoffs(config, stats)
         self._loads = LoadPlanner(config, cache_config, self._jobs, self._prefill_locks, self._handoffs, stats)
         self._states: dict[str, RequestState] = {}
@@ -173,6 +173,7 @@ class ConnectorScheduler:
         for inflight in self._jobs.take_unsent():
             jobs = metadata.loads if isinstance(inflight, InflightLoad) else metadata.saves
             jobs.append(inflight.job)
+        self.handshake.hosts.send_with(metadata)
         metadata.wants_handshake = not self.handshake.is_done
         if metadata.wants_handshake and metadata.step > MAX_STEPS_WITHOUT_HANDSHAKE:
             self.stop("its workers did not answer. Use a tested release of vLLM")
@@ -183,6 +184,7 @@ class ConnectorScheduler:
         for inflight, _ in ended:  # First of all, so that no error of ours can keep blocks from vLLM.
             if isinstance(inflight, InflightSave):
                 self._holds.release(inflight)
+        self.handshake.hosts.on_results(output.failures, ended)
         if output.handshakes:
             self.on_handshake(output.handshakes)
         if output.problem:
@@ -206,7 +208,7 @@ class ConnectorScheduler:
 
     def has_work(self) -> bool:
         """Return whether the engine should take a step even with no request."""
-        return not self.handshake.is_done or self._jobs.awaits_results()
+        return not self.handshake.is_done or self._jobs.awaits_results() or self.handshake.hosts.has_news
 
     def will_free_blocks(self) -> bool:
         """Return whether vLLM should wait for saves to end, instead of preempting a request."""

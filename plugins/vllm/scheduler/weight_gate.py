@@ -12,7 +12,6 @@ import xxhash
 
 from mooncake_conn.client import Stats
 from mooncake_conn.errors import printable
-from mooncake_conn.settings import Settings
 
 from .. import patches
 from ..metadata import CALL_PREFIX, WeightsReport, WorkerHandshake, report_call
@@ -38,10 +37,10 @@ _STALE_MEDIA = (
 
 
 class WeightGate:
-    def __init__(self, config: Any, settings: Settings, handshake: Handshake, stats: Stats) -> None:
+    def __init__(self, config: Any, handshake: Handshake, stats: Stats) -> None:
         self._handshake = handshake
         self._stats = stats
-        self._report_call = report_call(settings)
+        self._report_call = report_call(config.kv_transfer_config.kv_connector_extra_config)
         self._parallel = config.parallel_config
         self._has_other_connectors = patches.outer_connector() is not None
         self._imports_media = config.ec_transfer_config is not None

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 from vllm import envs
+from vllm.distributed import parallel_state
 from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
 
@@ -27,10 +28,12 @@ from . import checkpoints
 _BACKENDS_THAT_SPLIT = frozenset({"FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION", "CPU_ATTN"})
 # These follow the tensor parallel size or the allocation, and change no byte of a block.
 _SPEC_NOISE = frozenset({"num_kv_heads", "page_size_padded", "block_stride_alignment", "num_speculative_blocks"})
+# These come from a host's own files and packages.
+FACTS_OF_A_HOST = ("weights", "drafter", "media processor", "vLLM version", "transformers version")
 
 
 def model_facts(config: Any, settings: Settings, model: torch.nn.Module | None) -> dict[str, Any]:
-    """Return the facts that hold for every rank, less the model's weights. Only one rank calls it."""
+    """Return the facts that hold for every rank, less the model's weights. One rank on each host calls it."""
     model_config = config.model_config
     cache = config.cache_config
     multimodal = model_config.multimodal_config
@@ -70,6 +73,14 @@ def model_facts(config: Any, settings: Settings, model: torch.nn.Module | None) 
             "weights": _weights(config, drafter, settings, None) if is_own_checkpoint else None,
         }
     return {name: plain(value) for name, value in facts.items()}
+
+
+def context_parallel_facts(config: Any) -> dict[str, int]:
+    """vLLM may change the interleaving until it has made its KV cache."""
+    parallel = config.parallel_config
+    size = parallel.decode_context_parallel_size
+    interleaving = parallel.cp_kv_cache_interleave_size
+    return {"context parallel size": size, "context parallel interleaving": interleaving} if size > 1 else {}
 
 
 def starting_weights(config: Any, settings: Settings, model: torch.nn.Module | None) -> str:
@@ -136,7 +147,21 @@ def _long_rope(model_config: Any, model: torch.nn.Module | None) -> bool | list[
     return switches if len(set(switches)) > 1 else any(switches)
 
 
-def head_sharding(group: CacheGroup, config: Any, model: torch.nn.Module | None) -> HeadSharding:
+def sharding(group: CacheGroup, config: Any, model: torch.nn.Module | None) -> HeadSharding:
+    """Under context parallelism, ranks with the same heads hold other tokens."""
+    by_head = _head_sharding(group, config, model)
+    num_ranks = config.parallel_config.tensor_parallel_size
+    size = config.parallel_config.decode_context_parallel_size
+    if size == 1:
+        return by_head
+    if parallel_state.get_dcp_group().rank_in_group != parallel_state.get_tp_group().rank_in_group % size:
+        raise UnsupportedError("its context parallel ranks are in an unknown order. Upgrade mooncake-conn")
+    if num_ranks % (by_head.num_shards * size):
+        return HeadSharding(num_ranks, num_heads=0)
+    return HeadSharding(by_head.num_shards * size, by_head.num_heads, token_shards=size)
+
+
+def _head_sharding(group: CacheGroup, config: Any, model: torch.nn.Module | None) -> HeadSharding:
     modules = config.compilation_config.static_forward_context
     num_ranks = config.parallel_config.tensor_parallel_size
     if group.kind == compat.RECURRENT:

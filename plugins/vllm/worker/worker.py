@@ -1,5 +1,6 @@
 """One rank's half of the connector. It describes its KV to the scheduler, and runs the scheduler's jobs."""
 
+import socket
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -17,8 +18,17 @@ from ...common.jobs import Job, JobResult
 from ...common.layout import KVLayout, Layer, check_round_trip
 from .. import compat, patches, support_checks
 from ..log import explain
-from ..metadata import ConnectorMetadata, WeightsReport, WorkerHandshake, WorkerMetadata, drain_call, report_call
+from ..metadata import (
+    ConnectorMetadata,
+    HostFailure,
+    WeightsReport,
+    WorkerHandshake,
+    WorkerMetadata,
+    drain_call,
+    report_call,
+)
 from . import checkpoints, fingerprint
+from .follower import Follower
 from .live_weights import LiveWeights, can_change_without_a_call
 from .lora import LoadedAdapters
 
@@ -39,6 +49,9 @@ class ConnectorWorker:
         stage = parallel_state.get_pp_group().rank_in_group
         rank = parallel_state.get_tp_group().rank_in_group
         self._handshake = WorkerHandshake(stage, rank)
+        self._global_rank = stage * config.parallel_config.tensor_parallel_size + rank
+        self._follower = Follower(self._client, self._global_rank)
+        self._saved_groups: list[int] | None = None  # The scheduler chooses them if there are several hosts.
         self._layers: dict[int, dict[str, Layer]] = {}  # By cache group.
         self._copier: Copier | None = None
         self._model: torch.nn.Module | None = None
@@ -64,6 +77,8 @@ class ConnectorWorker:
         if not self._copier and not self._handshake.problem:
             try:
                 self._start_copier()
+                if self._global_rank == 0:
+                    self._handshake.facts |= fingerprint.context_parallel_facts(self._config)
                 self._handshake.live_digest = self._weights.start()
             except Exception as error:
                 self._stop(error)
@@ -110,6 +125,13 @@ class ConnectorWorker:
             self._output.handshakes.append(self.handshake())
         if metadata.cancelled and self._copier:
             self._copier.cancel(metadata.cancelled)
+        if metadata.placement and self._copier:
+            self._saved_groups = [group_id for group_id, _, _ in metadata.placement.parts[self._global_rank]]
+            self._copier.io.save_only(self._saved_groups)
+        try:
+            self._follower.follow(metadata)
+        except Exception as error:
+            self._stop(error)
 
     def start_loads(self, metadata: ConnectorMetadata) -> None:
         for job in metadata.loads:
@@ -124,7 +146,8 @@ class ConnectorWorker:
     def start_saves(self, metadata: ConnectorMetadata) -> None:
         """This comes after the forward pass."""
         self._adapters.note_forward_pass(metadata.step, metadata.adapters)
-        jobs = [job for job in metadata.saves if self._admit(job, is_adapter_right=self._adapters.may_save(job))]
+        saves = map(self._follower.adapt, metadata.saves)
+        jobs = [job for job in saves if self._admit(job, is_adapter_right=self._adapters.may_save(job))]
         if jobs and self._copier:
             try:
                 self._copier.save(jobs)
@@ -155,6 +178,11 @@ class ConnectorWorker:
     def take_output(self) -> WorkerMetadata | None:
         output = self._output
         self._output = WorkerMetadata()
+        host = self._follower.host
+        if host is not None:
+            output.failures = [
+                HostFailure(job_id, host, outcome) for job_id, outcome in output.results if outcome.reason
+            ]
         return output if output.results or output.handshakes or output.problem else None
 
     def _admit(self, job: Job, *, is_adapter_right: bool) -> bool:
@@ -181,7 +209,7 @@ class ConnectorWorker:
 
     def _register(self, tensors: Mapping[str, torch.Tensor]) -> None:
         support_checks.check_config(self._config)
-        groups = compat.cache_groups(self._cache_config)
+        groups = compat.cache_groups(self._config, self._cache_config)
         specs = {name: spec for group in groups.values() for name, spec in group.specs.items()}
         modules = self._config.compilation_config.static_forward_context
         support_checks.check_layers(specs.values(), [modules[name] for name in specs])
@@ -203,35 +231,46 @@ class ConnectorWorker:
 
     def _meet_model(self) -> None:
         worker = patches.WORKER.require()
-        settings = self._client.settings
-        if hasattr(worker, drain_call(settings)):
+        given = self._config.kv_transfer_config.kv_connector_extra_config
+        if hasattr(worker, drain_call(given)):
             raise UnsupportedError("it has two connectors for one pool. Remove one")
-        setattr(worker, drain_call(settings), self.drain_jobs)
-        setattr(worker, report_call(settings), self.report_weights)
+        setattr(worker, drain_call(given), self.drain_jobs)
+        setattr(worker, report_call(given), self.report_weights)
         self._model = worker.get_model()
         self._weights = LiveWeights(worker, self._config)
         self._handshake.shm_id = self._client.shm_id()
+        self._handshake.host_name = socket.gethostname()
         self._handshake.runs_user_code = can_change_without_a_call(self._config)
         if self._config.lora_config:
             self._adapters.watch(worker.model_runner, takes_digests=self._handshake.runs_user_code)
-        if self._handshake.stage == 0 and self._handshake.rank == 0:
-            self._handshake.code_digest = checkpoints.companions_digest(
-                self._config.model_config, self._config.load_config
-            )
-            self._handshake.facts = fingerprint.model_facts(self._config, settings, self._model)
-            try:
-                self._handshake.facts["weights"] = fingerprint.starting_weights(self._config, settings, self._model)
-            except UnsupportedError as error:
-                self._handshake.weights_problem = explain(error)
+        # Data parallel ranks shift the local rank, and not every executor tells the number of hosts.
+        is_first_on_host = self._global_rank % self._config.parallel_config.local_world_size == 0
+        if is_first_on_host or getattr(worker, "local_rank", None) == 0:
+            self._read_model()
+
+    def _read_model(self) -> None:
+        handshake = self._handshake
+        settings = self._client.settings
+        handshake.code_digest = checkpoints.companions_digest(self._config.model_config, self._config.load_config)
+        facts = fingerprint.model_facts(self._config, settings, self._model)
+        try:
+            facts["weights"] = fingerprint.starting_weights(self._config, settings, self._model)
+        except UnsupportedError as error:
+            handshake.weights_problem = explain(error)
+        handshake.host_facts = {name: facts.get(name) for name in fingerprint.FACTS_OF_A_HOST}
+        handshake.host_facts["model's code"] = handshake.code_digest
+        if self._global_rank == 0:
+            handshake.facts = facts
 
     def _describe_group(self, group_id: int, group: compat.CacheGroup, tensors: Mapping[str, torch.Tensor]) -> None:
         handshake = self._handshake
         layers = {name: describe_layer(tensors[name], spec) for name, spec in group.specs.items()}
         block_bytes = KVLayout.of(layers).block_bytes  # This refuses an unknown layout.
         self._layers[group_id] = layers
-        sharding = fingerprint.head_sharding(group, self._config, self._model)
+        sharding = fingerprint.sharding(group, self._config, self._model)
         handshake.shardings[group_id] = sharding._replace(block_bytes=block_bytes)
-        for name, facts in fingerprint.layer_facts(group, tensors, sharding.num_shards, self._config).items():
+        num_head_shards = sharding.num_shards // sharding.token_shards
+        for name, facts in fingerprint.layer_facts(group, tensors, num_head_shards, self._config).items():
             handshake.facts.setdefault(name, {})[f"stage {handshake.stage} group {group_id}"] = facts
 
     def _start_copier(self) -> None:
@@ -246,6 +285,7 @@ class ConnectorWorker:
                 rank=self._handshake.rank,
                 num_ranks=self._config.parallel_config.tensor_parallel_size,
                 num_shards=self._handshake.shardings[group_id].num_shards,
+                token_shards=self._handshake.shardings[group_id].token_shards,
             )
             if layout.device.type not in ("cpu", "cuda"):
                 raise UnsupportedError(f"its KV is on a device of type {layout.device.type}, and not a CPU or CUDA")
@@ -256,6 +296,8 @@ class ConnectorWorker:
         torch.cpu._init_amx()
         self._copier = staging.make_copier(self._client, layouts, self._handshake.stage)
         self._handshake.memory = self._copier.memory
+        if self._saved_groups is not None:
+            self._copier.io.save_only(self._saved_groups)
 
 
 def describe_layer(tensor: torch.Tensor, spec: Any) -> Layer:

@@ -113,6 +113,8 @@ class Engine:
         self._sequences, self._adapters, self._ids = {}, {}, itertools.count()
         self._requests = weakref.WeakSet()
         self._environment = {"PYTHONHASHSEED": options.hash_seed}
+        if options.hosts:
+            self._environment["MOONCAKE_CONN_DIRECTORY"] = str(options.hosts[0])
         self._hash_globals = {"NONE_HASH": None, "_NONE_HASH_SEED": None}
         with ExitStack() as self._cleanup:
             self._start(Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="mooncake-conn-rig-"))))

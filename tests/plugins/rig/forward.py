@@ -5,6 +5,7 @@ from itertools import takewhile
 
 import numpy as np
 import torch
+from vllm.v1.attention.backends.utils import get_dcp_local_seq_lens
 
 from tests.plugins.rig import versions
 from tests.plugins.rig.sequence import Sequence, digest
@@ -85,8 +86,14 @@ class LayerCache:
 
 
 class AttentionCache(LayerCache):
+    def positions(self, start, stop):
+        return np.arange(start, stop)
+
+    def span(self, request):
+        return len(request.block_ids[self.group]) * self.block_size
+
     def slots(self, request, start, stop):
-        columns, offsets = np.divmod(np.arange(start, stop), self.block_size)
+        columns, offsets = np.divmod(self.positions(start, stop), self.block_size)
         slots = np.array(request.block_ids[self.group])[columns] * self.block_size + offsets
         kernel_blocks, offsets = np.divmod(slots, self.words.shape[2])
         return kernel_blocks, slice(None), offsets
@@ -96,7 +103,7 @@ class AttentionCache(LayerCache):
         self.words[self.slots(request, chunk.start, chunk.kept)] = self.contents(
             chunk.sequence, chunk.start, chunk.kept
         )
-        stop = min(max(chunk.stop, chunk.kept + lookahead), len(request.block_ids[self.group]) * self.block_size)
+        stop = min(max(chunk.stop, chunk.kept + lookahead), self.span(request))
         if stop > chunk.kept:
             self.words[self.slots(request, chunk.kept, stop)] = JUNK
 
@@ -105,6 +112,30 @@ class AttentionCache(LayerCache):
         start = chunk.start - chunk.start % self.chunk if self.chunk else start
         start = max(start, chunk.request.first_position) if self.kind == "replay" else start
         self.check(chunk.request, self.words[self.slots(chunk.request, start, chunk.kept)], start, chunk.kept)
+
+
+def local_positions(start, stop, context_rank):
+    """Returns which of some positions a context parallel rank holds, and where. vLLM's attention counts them so."""
+    counts = get_dcp_local_seq_lens(torch.arange(start, stop + 1), *context_rank).numpy()
+    is_local = np.diff(counts) > 0
+    return is_local, counts[:-1][is_local]
+
+
+class ContextParallelCache(AttentionCache):
+    """A block has this rank's share of the tokens that it spans."""
+
+    def __init__(self, module, *arguments):
+        super().__init__(module, *arguments)
+        self.context_rank = module.context_rank
+
+    def positions(self, start, stop):
+        return local_positions(start, stop, self.context_rank)[1]
+
+    def contents(self, sequence, start, stop):
+        return super().contents(sequence, start, stop)[local_positions(start, stop, self.context_rank)[0]]
+
+    def span(self, request):
+        return super().span(request) * self.context_rank[0]
 
 
 class RingCache(AttentionCache):

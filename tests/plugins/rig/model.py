@@ -107,6 +107,8 @@ def make_config(folder, options, executor_class):
         "kv_cache_dtype": options.cache_dtype,
         "tensor_parallel_size": options.tp,
         "pipeline_parallel_size": options.pp,
+        "decode_context_parallel_size": options.dcp,
+        "cp_kv_cache_interleave_size": options.interleave,
         "async_scheduling": options.async_scheduling,
         "enable_lora": options.lora,
         "block_size": options.block_size,
@@ -148,6 +150,7 @@ class LayerModule(torch.nn.Module, AttentionLayerBase):
         self.register_buffer("_k_scale", torch.tensor(options.kv_scale))
         self.register_buffer("_v_scale", torch.tensor(options.kv_scale))
         self._options = options
+        self.context_rank = options.dcp, tp_rank % options.dcp, options.interleave
 
         num_heads = 1 if layer.kind == "mla" else options.kv_heads
         self.num_kv_heads = max(1, num_heads // options.tp)

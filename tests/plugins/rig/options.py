@@ -55,6 +55,9 @@ class Options:
 
     tp: int = 1
     pp: int = 1
+    dcp: int = 1
+    interleave: int = 1  # the tokens in a row that one context parallel rank holds
+    hosts: tuple = ()  # each rank's folder, as its MOONCAKE_CONN_DIRECTORY. The scheduler has the first
     async_scheduling: bool = False
     legacy_runner: bool = False  # the V1 model runner of 0.32, which its CPU engine uses
     speculation: str | None = None  # "ngram", "eagle" or "mtp"

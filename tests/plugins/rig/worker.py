@@ -1,5 +1,6 @@
 """An executor whose ranks take turns in this process. All that real ranks send or receive goes through pickle."""
 
+import os
 import pickle
 from collections import Counter
 from concurrent.futures import Future
@@ -20,7 +21,16 @@ from vllm.v1.worker.utils import allocate_kv_cache
 
 from mooncake_conn_plugins.vllm.metadata import ConnectorMetadata, WorkerMetadata
 from tests.plugins.rig import versions
-from tests.plugins.rig.forward import JUNK, AttentionCache, Batch, Chunk, Progress, RecurrentCache, RingCache
+from tests.plugins.rig.forward import (
+    JUNK,
+    AttentionCache,
+    Batch,
+    Chunk,
+    ContextParallelCache,
+    Progress,
+    RecurrentCache,
+    RingCache,
+)
 from tests.plugins.rig.model import make_layers
 
 NUM_LORA_SLOTS = 16
@@ -92,6 +102,7 @@ class Worker:
         self.config, self.options, self.rank, self.sequences = sent(config), options, rank, sequences
         self.config.parallel_config.rank = rank
         self.pp_rank, self.tp_rank = divmod(rank, options.tp)
+        self.local_rank = options.hosts[:rank].count(options.hosts[rank]) if options.hosts else rank
         self.is_last_stage = self.pp_rank == options.pp - 1
         self.has_drafter = bool(options.speculation) and self.is_last_stage
         self.layers = make_layers(options, self.config, self.pp_rank, self.tp_rank)
@@ -132,10 +143,15 @@ class Worker:
             "_TP": process_group(self.tp_rank, options.tp),
             "_PP": process_group(self.pp_rank, options.pp),
             "_WORLD": process_group(self.rank, options.tp * options.pp),
-            "_DCP": process_group(0, 1),
+            "_DCP": process_group(self.tp_rank % options.dcp, options.dcp),
             "_PCP": process_group(0, 1),
         }
-        with mock.patch.multiple(parallel_state, **groups), set_current_vllm_config(self.config):
+        host = {"MOONCAKE_CONN_DIRECTORY": str(options.hosts[self.rank])} if options.hosts else {}
+        with (
+            mock.patch.multiple(parallel_state, **groups),
+            set_current_vllm_config(self.config),
+            mock.patch.dict(os.environ, host),
+        ):
             yield
 
     # What the engine core calls at start-up.
@@ -191,7 +207,8 @@ class Worker:
                 facts = [options.dtype, options.cache_dtype]
                 facts += [options.kv_scale] if options.cache_dtype.startswith("fp8") else []
                 facts += [options.draft_weights] if module.is_draft_layer else []
-                cache_class = {"recurrent": RecurrentCache, "ring": RingCache}.get(module.layer.kind, AttentionCache)
+                attention = ContextParallelCache if options.dcp > 1 else AttentionCache
+                cache_class = {"recurrent": RecurrentCache, "ring": RingCache}.get(module.layer.kind, attention)
                 size = versions.block_size_of(group)
                 self.caches.append(cache_class(module, self.kv_caches[name], index, size, num_blocks, facts))
         self.fill(range(num_blocks), JUNK)
