@@ -24,7 +24,6 @@ from .inspect import (
     describe_hosts,
     describe_troubles,
     explain_no_pool,
-    holder_state,
     pool_exists,
     read_models,
     require_folder,
@@ -225,7 +224,7 @@ def _check_capacity(settings: Settings, slots: Slots, models: Sequence[Model]) -
 def _check_growth(settings: Settings, slots: Slots) -> Iterator[Finding]:
     """The limit may be that of another container, which this command cannot see."""
     table = slots.table
-    holder = holder_state(slots)
+    holder = table.holder_state
     if holder == "running":
         yield Finding("ok", "holder", f"A holder owns the memory of pool {settings.pool}.")
     elif holder:

@@ -47,7 +47,7 @@ def hold(options: Namespace, settings: Settings) -> int:
     signal.signal(signal.SIGPIPE, signal.SIG_IGN)  # A scraper may hang up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt), contextlib.closing(Store(settings)) as store:
-        store.faults.mute("capacity", *([] if options.ttl else ["ttl"]))
+        store.faults.mute("capacity")
         monitor = _Monitor(store, options.host, options.port) if options.port else None
         holder = _take_over(store, store.attach())
         capacity = holder.slots.table.capacity

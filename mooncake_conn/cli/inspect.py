@@ -12,7 +12,6 @@ import numpy as np
 from ..errors import printable
 from ..identity import MODEL_DIGEST_BYTES, Fixes
 from ..pool.admin.hit_counters import HitCounts, read_hit_counts
-from ..pool.admin.holder import seconds_since_holder
 from ..pool.admin.records import Record, read_records
 from ..pool.index.table import DamagedTableError
 from ..pool.segments.directory import SHM_PATH, TABLE_NAME, Directory, list_pools
@@ -20,8 +19,6 @@ from ..pool.slots.allocator import Slots
 from ..pool.store import Store
 from ..settings import MAX_CAPACITY_BYTES, Settings
 from .output import CommandError
-
-HOLDER_GONE_SECONDS = 10
 
 T = TypeVar("T")
 
@@ -71,11 +68,6 @@ def attached(settings: Settings, *, may_change: bool = False) -> Iterator[tuple[
                 f"Pool {settings.pool!r} has no table. An engine, or {settings.command('check --fix')}, rebuilds it."
             ) from None
         yield store, slots
-
-
-def holder_state(slots: Slots) -> str | None:
-    silence = seconds_since_holder(slots)
-    return None if silence is None else "running" if silence < HOLDER_GONE_SECONDS else "gone"
 
 
 def typed(fields: Mapping[str, object], name: str, kind: type[T]) -> T | None:

@@ -21,7 +21,6 @@ from .inspect import (
     describe_hosts,
     describe_troubles,
     explain_no_pool,
-    holder_state,
     read_models,
     require_folder,
 )
@@ -95,7 +94,7 @@ def _read_pool(settings: Settings, tenant: bytes | None) -> dict[str, Any]:
             "capacity_bytes": slots.table.capacity,
             "used_bytes": slots.table.used_bytes,
             "reachable_bytes": slots.table.reachable_bytes,
-            "holder": holder_state(slots),
+            "holder": slots.table.holder_state,
             "blocks": len(used),
             "asked_tokens": asked,
             "hit_tokens": hit,

@@ -13,7 +13,7 @@ from ..pool.segments.stamp import tenant_of
 from ..pool.slots.lease import BlockBatch, Outcome
 from .cache import CacheClient
 from .layout import GroupLayout, ModelLayout, Part, Transfer, part_namespace
-from .mirror import Mirror, PrefixUpdate
+from .mirror import PrefixUpdate, ProbeAnswer
 from .model_cache import BlockIds, ModelCache, SavePlan
 from .prefetch import Prefetch
 from .prefill_lock import PrefillLock
@@ -41,7 +41,6 @@ __all__ = [
     "Group",
     "GroupLayout",
     "HostInfo",
-    "Mirror",
     "ModelCache",
     "ModelLayout",
     "Outcome",
@@ -52,6 +51,7 @@ __all__ = [
     "Prefix",
     "PrefixUpdate",
     "Priorities",
+    "ProbeAnswer",
     "SavePlan",
     "SpreadCache",
     "Stats",

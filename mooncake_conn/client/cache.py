@@ -36,6 +36,7 @@ class CacheClient:
     def __init__(self, settings: Settings, *, is_leader: bool = True) -> None:
         self.settings = settings
         self.model_cache: ModelCache | None = None  # None unless the engine shares.
+        self.mirror: Mirror | None = None  # Only on another host than the leader's.
         self._store = Store(settings, is_worker=not is_leader)
         self.stats = Stats(self._store)
         self._registration = Registration(self._store)
@@ -83,8 +84,8 @@ class CacheClient:
             )
             self._prefetcher.close()
             self._prefetcher.has_tiers = False
-        kind = SpreadCache if engine.hosts else ModelCache
-        self.model_cache = kind(self._store, self._prefetcher, self.stats, namespace, layout)
+        arguments = self._store, self._prefetcher, self.stats, namespace, layout
+        self.model_cache = SpreadCache(len(engine.hosts), *arguments) if engine.hosts else ModelCache(*arguments)
         self._prefetcher.set_identity(facts, engine.fixes)
         self._registration.join(facts, engine, layout, greets=not is_update)
         self._note_model(namespace, is_update=is_update)
@@ -117,8 +118,8 @@ class CacheClient:
         self._registration.join(facts, engine, layout, greets=False)
         self._note_model(namespace_digest(facts), is_update=True)
 
-    def new_mirror(self, facts: Mapping[str, Any], layout: ModelLayout) -> Mirror:
-        return Mirror(self._store, namespace_digest(facts), layout)
+    def start_mirror(self, facts: Mapping[str, Any], layout: ModelLayout, host: int, engine_id: bytes) -> None:
+        self.mirror = Mirror(self._store, namespace_digest(facts), layout, host, engine_id)
 
     # Any process's calls. They are safe on any thread.
 

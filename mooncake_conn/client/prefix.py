@@ -46,6 +46,11 @@ class Prefix:
         return self._chain.tenant
 
     @property
+    def ticks(self) -> tuple[int, int]:
+        """When its request began, and when that was last renewed."""
+        return self._chain.request, self._chain.tick
+
+    @property
     def asks_for_retention(self) -> bool:
         return self._chain.retain_seconds is not None
 

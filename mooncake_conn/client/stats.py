@@ -63,7 +63,7 @@ _ONLY_IN_LOADS = (MissReason.MISSING, MissReason.BUSY, MissReason.DAMAGED, MissR
 _REASONS = {
     "failed_loads": [reason.value for reason in MissReason if reason not in _ONLY_IN_SAVES],
     "skipped_saves": [reason.value for reason in MissReason if reason not in _ONLY_IN_LOADS],
-    "unshared_requests": ["adapter", "media", "streaming", "weights"],
+    "unshared_requests": ["adapter", "hosts", "media", "streaming", "weights"],
     "abandoned_waits": [reason.value for reason in GiveUp],
 }
 
@@ -130,6 +130,9 @@ class Stats:
         if num_blocks and reason == MissReason.FULL:
             resize = self._store.settings.command("resize SIZE")
             message = f"The pool has no room for a whole prompt, so only its start will hit. See {resize}."
+            with self._store.attempt() as slots:
+                if slots and slots.table.is_held:
+                    message += " If this model has just joined the pool, its holder is still making room for it."
             self._faults.warn(reason, message)
 
     def count_unshared(self, kind: str, explanation: str, *, is_partly_shared: bool = False) -> None:

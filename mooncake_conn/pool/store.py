@@ -74,6 +74,8 @@ class Store:
         self._tidies_since_upgrade: int | None = None  # None unless this process has found an older format.
         self._start_in_this_process()
         _stores.add(self)
+        with contextlib.suppress(OSError):
+            memory_limits(0)  # This notes the peak of an engine's start, before more reading of files can hide it.
 
     def attach(self) -> Slots:
         """Return the current pool, which is created or rebuilt if need be."""
@@ -183,7 +185,6 @@ class Store:
         asked = None
         if self._create:
             self.directory.prepare()
-            memory_limits(0)  # This notes the peak of the engine's start, before the pool's pages can hide it.
             asked = resolve_capacity(self.settings.capacity, self.directory.path)
         capacity = (self._capacity or asked) if self._create else None
         # Only the first try may wait long, since later ones can happen during a request.

@@ -79,7 +79,9 @@ class PoolIO:
     def write(self, job: Job, transfer: Transfer, layout: KVLayout) -> Outcome:
         assert transfer.priorities
         batch = self._batch(job, transfer, layout.shard)
-        return self._client.write(batch, layout.rows(transfer.block_ids), transfer.priorities)
+        mirror = self._client.mirror
+        priorities = mirror.translate(job.prefix_id, transfer.priorities) if mirror else transfer.priorities
+        return self._client.write(batch, layout.rows(transfer.block_ids), priorities)
 
     def _batch(self, job: Job, transfer: Transfer, shard: int) -> BlockBatch:
         layout = self._layouts[transfer.group_id]

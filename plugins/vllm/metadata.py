@@ -10,7 +10,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from mooncake_conn.client import EngineInfo, GroupLayout, ModelLayout, Outcome, Part, PrefixUpdate
+from mooncake_conn.client import EngineInfo, GroupLayout, ModelLayout, Part, PrefixUpdate, ProbeAnswer
+from mooncake_conn.errors import MissReason
 
 from ..common.copier import CopierMemory
 from ..common.jobs import Adapter, Job, JobResult
@@ -60,7 +61,9 @@ class WorkerHandshake(KVConnectorHandshakeMetadata):
 class Placement:
     """What the ranks of an engine on several hosts must know. Ranks count through all stages."""
 
-    facts: dict[str, Any] | None  # None while the engine does not share.
+    engine_id: bytes
+    facts: dict[str, Any]
+    problem: str | None  # Why the engine does not share.
     engine: EngineInfo
     groups: Sequence[GroupLayout]
     alignment: int
@@ -75,7 +78,7 @@ class Placement:
 class HostFailure(NamedTuple):
     job_id: int
     host: int
-    outcome: Outcome
+    reason: MissReason
 
 
 @dataclass
@@ -99,12 +102,20 @@ class WorkerMetadata(KVConnectorWorkerMetadata):
     results: list[JobResult] = field(default_factory=list)
     handshakes: list[WorkerHandshake] = field(default_factory=list)
     problem: str | None = None  # Why the engine must stop sharing.
-    failures: list[HostFailure] = field(default_factory=list)  # Only of an engine on several hosts.
+    # These two are only of an engine on several hosts.
+    failures: list[HostFailure] = field(default_factory=list)
+    answers: list[ProbeAnswer] = field(default_factory=list)
 
     def aggregate(self, other: Self) -> "WorkerMetadata":
         results = self.results + other.results
         handshakes = self.handshakes + other.handshakes
-        return WorkerMetadata(results, handshakes, self.problem or other.problem, self.failures + other.failures)
+        return WorkerMetadata(
+            results,
+            handshakes,
+            self.problem or other.problem,
+            self.failures + other.failures,
+            self.answers + other.answers,
+        )
 
 
 def report_call(settings: Mapping[str, Any]) -> str:

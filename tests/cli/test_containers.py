@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from mooncake_conn.pool.segments import limits
 from tests.cli.program import PROGRAM
 from tests.engine.counts import wait_until
 
@@ -88,6 +89,36 @@ def test_the_pool_gets_no_engine_killed_across_restarts(make_cgroup, containers,
     assert "stopped growing" in cli("doctor", status=1)
     cli("resize", pool["used_bytes"] + MIB)
     assert "No problems" in cli("doctor")
+
+
+MAPS_ITS_WEIGHTS = """
+import mmap, os, sys
+with open(sys.argv.pop(), "w+b") as file:
+    for _ in range(200):
+        file.write(bytes(1 << 20))
+        os.fdatasync(file.fileno())
+    with mmap.mmap(file.fileno(), 0) as weights:
+        assert weights.find(b"x") < 0
+"""
+CLEARS_AND_FILLS_AGAIN = """
+import time
+pool = Pool()
+full_bytes = pool.used_bytes
+pool.clear()
+time.sleep(0.2)
+for _ in range(num_prompts):
+    blocks.put([os.urandom(32) for _ in range(8)], [block] * 8)
+assert pool.used_bytes > 0.9 * full_bytes > 100 << 20
+"""
+
+
+def test_mapped_weights_and_a_cleared_pool_do_not_count_as_the_engines_peak(make_cgroup, containers, tmp_path):
+    if not limits.disk_filesystem_of(str(tmp_path)):
+        pytest.skip("the temporary folder is not on a disk")
+    program = MAPS_ITS_WEIGHTS + ENGINE + CLEARS_AND_FILLS_AGAIN
+    arguments = json.dumps([0, MIB, 30, False]), tmp_path / "weights"
+    engine = containers(make_cgroup(256 * MIB), 256, sys.executable, "-c", program, *arguments, CAPACITY="120MiB")
+    assert engine.communicate(timeout=120) == (f"{30 * 8}\n", "")
 
 
 def test_a_limited_pool_makes_way_for_another_size_of_block(make_cgroup, containers):

@@ -84,10 +84,10 @@ def test_a_model_that_joins_takes_only_spare_blocks_until_it_writes(hold, pool, 
     prompts = [fill(pool, number, 20) for number in range(14)]
     join(slot_bytes=[8192])
     wait_until(lambda: bytes_by_size(pool).get(8192, 0) > MIB / 2, "slots of the new size")
-    assert [num_readable(*each) for each in prompts[3:]] == [20] * 11
+    assert [num_readable(*each) for each in prompts[4:]] == [20] * 10
 
 
-def test_a_killed_holder_costs_no_hit_and_is_missed_aloud(hold, pool, cli, skip_time):
+def test_a_killed_holder_costs_no_hit_and_is_missed_aloud(hold, pool, cli, skip_time, caplog):
     holder = hold()
     stored = fill(pool, "a")
     wait_until(lambda: pool.used_bytes > 7.5 * MIB, "the slots")
@@ -96,6 +96,7 @@ def test_a_killed_holder_costs_no_hit_and_is_missed_aloud(hold, pool, cli, skip_
     assert num_readable(*stored) == num_readable(*fill(pool, "b")) == 10
     assert "is gone" in wait_until(lambda: "gone" in cli("status") and cli("doctor", status=1), "its absence to show")
     assert put(pool, chain("other size", 4), 5000) == 0
+    assert "its holder is gone" in caplog.text
     skip_time(HELD_SECONDS)
     assert put(pool, chain("other size", 4), 5000) == get(pool, chain("other size", 4), 5000) == 4
 

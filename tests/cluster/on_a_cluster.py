@@ -32,12 +32,12 @@ class Release:
         self.cold = None
 
     def engine_values(self, model, block_size, **values):
-        arguments = [*ARGUMENTS.split(), "--block-size", block_size, "--kv-cache-memory-bytes", str(144 * MIB)]
+        arguments = [*ARGUMENTS.split(), "--block-size", block_size, "--kv-cache-memory-bytes", 144 * MIB]
         engine = {
             "model": str(self.folder / "models" / model),
             # Every hit is then the pool's.
             "args": [*arguments, "--no-enable-prefix-caching"],
-            "env": VARIABLES,
+            "env": as_list(VARIABLES),
             "resources": {"limits": {"memory": f"{ENGINE_MIB}Mi", "nvidia.com/gpu": None}},
         }
         return {"image": IMAGE, "capacity": f"{POOL_MIB}Mi", "uninstallSeconds": 20, "engine": engine | values}
@@ -107,6 +107,10 @@ class Release:
         return int(self.cluster.run("du", "--summarize", "--block-size=1", "/dev/shm").split()[0])
 
 
+def as_list(variables):
+    return [{"name": name, "value": value} for name, value in variables.items()]
+
+
 def container_of(pod):
     return pod["status"].get("containerStatuses", [{}])[0]
 
@@ -142,6 +146,25 @@ def test_the_default_charts_pods_pass_the_baseline_policy(release):
     pods = list(map(json.loads, filter(None, listed.splitlines())))
     assert [admission(pod) for pod in pods] == ["pod/trial created (server dry run)\n"] * 4
     assert "hostPath" in admission(pods[0] | {"volumes": [{"name": "kv", "hostPath": {"path": "/dev/shm"}}]})
+
+
+def test_values_arrive_as_they_were_written_or_are_refused(release):
+    token = {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "hub", "key": "token"}}}
+    engine = {"model": "m", "args": [1048576, 0.9, {"rope_theta": 5}], "env": [token, {"name": "N", "value": 1800000}]}
+    manifests = release.helm("template", "kv", values={"engine": engine | {"strategy": {"type": "Recreate"}}})
+    path = "jsonpath={.spec.template.spec.containers[?(@.name=='vllm')]}"
+    container = json.loads(release.kubectl("create", "--dry-run=server", "-f", "-", "-o", path, text=manifests))
+    assert container["args"] == ["1048576", "0.9", '{"rope_theta":5}']
+    assert container["env"][-2:] == [token, {"name": "N", "value": "1800000"}]
+    wrong = {
+        "capcity": {"capcity": "1Gi"},
+        "such as 32Gi": {"capacity": "lots"},
+        "ttl": {"ttl": "3600"},
+        "holder's pool": {"engine": {"model": "m", "settings": {"pool": "chat"}}},
+    }
+    for words, values in wrong.items():
+        with pytest.raises(AssertionError, match=words):
+            release.helm("template", "kv", values=values)
 
 
 def test_two_engines_with_no_room_for_the_pool_fill_it_and_share(release):
@@ -191,7 +214,7 @@ def test_hits_survive_a_killed_holder_and_a_deleted_one(release):
 
 def test_hits_survive_a_rolling_update_of_the_engines_and_the_holder(release):
     old = {pod["metadata"]["name"] for app in ("kv-vllm", "kv-holder") for pod in release.cluster.pods(app)}
-    values = release.engine_values("first", 32, env=VARIABLES | {"RELEASE": "2"})
+    values = release.engine_values("first", 32, env=as_list(VARIABLES | {"RELEASE": 2}))
     release.helm("upgrade", "kv", values=values | {"ttl": "1h"})
     release.ready("kv-holder", 1, lambda pod: pod["metadata"]["name"] not in old)
     engines = release.ready("kv-vllm", 2, lambda pod: pod["metadata"]["name"] not in old)
@@ -208,7 +231,7 @@ def test_a_deployment_with_another_model_and_block_size_joins_the_full_pool(rele
         "name": "vllm",
         "image": IMAGE,
         "command": ["vllm", "serve", engine["model"], *map(str, engine["args"]), "--kv-transfer-config", connector],
-        "env": [{"name": name, "value": value} for name, value in variables.items()],
+        "env": as_list(variables),
         "resources": {"limits": {"memory": f"{ENGINE_MIB}Mi"}},
         "readinessProbe": {"httpGet": {"path": "/health", "port": 8000}, "periodSeconds": 2},
         "volumeMounts": [{"name": "kv", "mountPath": "/kv"}, {"name": "shm", "mountPath": "/dev/shm"}],
@@ -231,8 +254,12 @@ def test_a_deployment_with_another_model_and_block_size_joins_the_full_pool(rele
     release.kubectl("delete", "deployment", "own", "--cascade=foreground")
 
 
-def test_uninstalling_gives_the_memory_back(release):
+def test_changing_the_user_and_uninstalling_give_the_memory_back(release):
     assert release.node_bytes() > 0.98 * POOL_MIB * MIB
+    release.helm("upgrade", "kv", values={"image": IMAGE, "capacity": "64Mi", "uninstallSeconds": 20, "user": 3000})
+    (holder,) = release.ready("kv-holder", 1, lambda pod: pod["spec"]["securityContext"]["runAsUser"] == 3000)
+    release.inside(holder, "python", "-c", "import mooncake_conn as m; m.Pool().namespace(1).put([bytes(16)], [b'kv'])")
+    wait_for(lambda: 60 * MIB < release.node_bytes() <= 64 * MIB, "the earlier user's pool to go")
     release.cluster.run("helm", "uninstall", "kv")
     wait_for(lambda: not release.kubectl("get", "pods,pv,pvc,daemonsets,jobs", "--output", "name"), "all to be gone")
     assert release.node_bytes() == 0

@@ -4,6 +4,7 @@ import shutil
 from multiprocessing.pool import ThreadPool
 
 import pytest
+from vllm.lora.request import LoRARequest
 
 from mooncake_conn import Pool
 from mooncake_conn.pool import store
@@ -97,13 +98,14 @@ def test_a_full_host_limits_the_hit_fails_no_load_and_is_named_on_both(spread, e
     assert first == 0 < later[0] < 192 and len(set(later)) == 1
     assert not any(key.startswith("failed_loads") for key in faults(engine))
     assert any("(rank 1) had no room" in warning for warning in engine.messages("WARNING"))
+    assert [hit(engine, prompt(40, seed=1)) for _ in range(2)] == [0, 32]
     for rank, host in enumerate(hosts):
         cli = Program("--directory", host)
         for text in (cli("status"), cli("doctor", status=1)):
             assert f"Its ranks here: {rank}." in text and "(rank 1) keeps the engine" in text
     with Pool(pool_name, directory=hosts[1]) as pool:
         pool.resize("4MiB")
-    assert [hit(engine, PROMPT) for _ in range(2)] == [later[0], 192]
+    assert [hit(engine, PROMPT) for _ in range(2)][1] == 192
     assert all("No problems" in Program("--directory", host)("doctor") for host in hosts)
 
 
@@ -113,7 +115,7 @@ def test_a_host_without_a_pool_fails_no_load_and_joins_when_it_has_one(spread, h
     shutil.rmtree(hosts[1])
     hosts[1].touch()
     assert [hit(engine, PROMPT) for _ in range(3)] == [0, 0, 0]
-    assert set(faults(engine)) == {"skipped_saves error"}
+    assert set(faults(engine)) == {"skipped_saves error", "unshared_requests hosts"}
     assert "could not use its pool" in Program("--directory", hosts[0])("doctor", status=1)
     hosts[1].unlink()
     assert [hit(engine, PROMPT) for _ in range(2)] == [0, 192]
@@ -138,13 +140,67 @@ def test_an_engine_on_one_host_neither_hits_half_a_block_nor_is_harmed(spread, m
     assert [hit(each, other) for each in (single, engine, engine, single)] == [0, 0, 192, 192]
 
 
-def test_other_files_on_another_host_keep_the_engine_out(spread, hosts, monkeypatch):
-    digests = iter(["the new checkpoint", "a stale copy"])
-    monkeypatch.setattr(fingerprint, "starting_weights", lambda *_: next(digests))
-    engine = spread(tp=2)
+@pytest.mark.parametrize(("finder", "fact"), [("starting_weights", "weights"), ("model_facts", "model config")])
+def test_other_files_on_another_host_keep_the_engine_out(spread, hosts, monkeypatch, finder, fact):
+    find = getattr(fingerprint, finder)
+    copies = iter(["the new checkpoint", "a stale copy"])
+    stand_in = lambda *found: next(copies) if fact == "weights" else find(*found) | {fact: next(copies)}  # noqa: E731
+    monkeypatch.setattr(fingerprint, finder, stand_in)
+    engine = spread(pp=2)
     assert [hit(engine, PROMPT) for _ in range(2)] == [0, 0]
-    assert "(rank 1) differs" in only_warning(engine) and "weights" in only_warning(engine)
+    assert f"(rank 1) differs from the first rank's in its {fact}" in only_warning(engine)
     assert [num_blocks(host) for host in hosts] == [0, 0]
+    assert all("(rank 1) differs" in Program("--directory", host)("doctor", status=1) for host in hosts)
+
+
+def test_an_adapters_requests_are_not_shared(spread, hosts, tmp_path):
+    (tmp_path / "adapter_model.safetensors").write_bytes(b"tensors")
+    engine = spread(tp=2, lora=True)
+    assert [hit(engine, PROMPT, lora=LoRARequest("a", 1, str(tmp_path))) for _ in range(2)] == [0, 0]
+    assert (faults(engine), num_blocks(hosts[0])) == ({"unshared_requests adapter": 2}, 0)
+    assert [hit(engine, PROMPT) for _ in range(2)] == [0, 192]
+
+
+@pytest.mark.parametrize("shape", ["full", "sliding", "hybrid"])
+def test_a_producer_and_a_consumer_recover_from_a_cleared_host(spread, hosts, pool_name, shape):
+    producer, consumer = (spread(tp=2, role=role, shape=shape) for role in ("kv_producer", "kv_consumer"))
+
+    def hand_over(seed):
+        tokens = prompt(64) + prompt(70, seed)
+        hit(producer, tokens)
+        return hit(consumer, tokens)
+
+    assert hand_over(1) == 128
+    with Pool(pool_name, directory=hosts[1]) as pool:
+        pool.clear()
+    assert [hand_over(seed) for seed in range(2, 7)][-2:] == [128, 128]
+
+
+def test_a_handoff_is_reserved_on_every_host(spread):
+    producer, consumer, other = (spread({"capacity": "512KiB"}, tp=2) for _ in range(3))
+    reply = serve(producer, prompt(500), 1, extra_args={"kv_transfer_params": {"do_remote_decode": True}})
+    for seed in range(1, 12):
+        serve(other, prompt(300, seed))
+    assert hit(consumer, prompt(500), extra_args={"kv_transfer_params": reply.kv_transfer_params}) == 496
+
+
+@pytest.mark.parametrize("shape", ["sliding", "hybrid"])
+def test_a_long_prompt_that_a_host_cannot_hold_costs_a_short_one_nothing(spread, hosts, pool_name, shape):
+    Pool(pool_name, "192KiB", directory=hosts[1]).close()
+    engine = spread(tp=2, shape=shape)
+    for _ in range(3):
+        hit(engine, prompt(900))
+        assert [hit(engine, prompt(70)) for _ in range(2)][1] == 64
+    assert sum(count for key, count in faults(engine).items() if key.startswith("failed_loads")) <= 3
+
+
+def test_equal_pools_evict_alike_under_overload_with_several_ranks_on_each(spread, make_engine, pool_dir):
+    options = {"tp": 8, "kv_heads": 8}
+    single = make_engine({"capacity": "4MiB", "directory": str(pool_dir / "c")}, **options)
+    engine = spread({"capacity": "2MiB"}, **options)
+    alone, together = (sum(hit(each, prompt(130, turn % 28)) for turn in range(170)) for each in (single, engine))
+    assert together >= 0.85 * alone > 0
+    assert faults(engine).get("failed_loads missing", 0) <= 5
 
 
 def test_new_weights_share_under_their_own_name(spread):

@@ -13,6 +13,7 @@ from mooncake_conn import Pool
 from mooncake_conn.client import prefill_board, prefill_lock, prefill_rate
 from mooncake_conn.pool.admin.audit import audit
 from mooncake_conn_plugins.vllm.scheduler import prefill_locks
+from mooncake_conn_plugins.vllm.scheduler.admission import Admission
 from tests.plugins.rig import HASHES_LOOKAHEAD, multi_connector, prompt
 from tests.plugins.support import assert_nothing_left, counts, faults, serve
 from tests.plugins.test_chaos import run_chaos
@@ -212,6 +213,17 @@ def test_those_that_sleep_give_up_with_the_one_that_polls(pair, monkeypatch):
     waiter.run()
     assert_answered(waiting, sleeping)
     assert faults(waiter)["abandoned_waits slow"] >= 1
+
+
+def test_an_error_of_ours_wakes_those_that_sleep(pair, monkeypatch):
+    _, _, waiter, waiting = pair()
+    sleeping = waiter.add(PROMPT, 3)
+    waiter.step()
+    monkeypatch.setattr(Admission, "inspect", lambda *_: 1 / 0)
+    waiter.step()
+    assert waiter.connector.get_num_new_matched_tokens(sleeping.request, 0) == (0, False)
+    waiter.run()
+    assert_answered(waiting, sleeping)
 
 
 def test_a_lock_outlives_its_request_until_the_delayed_save_ends(make_engine, use_staging):

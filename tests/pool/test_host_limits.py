@@ -2,6 +2,8 @@
 
 import os
 import resource
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -113,10 +115,9 @@ def test_the_files_of_cgroup_v2_are_read(tmp_path, monkeypatch):
 
 
 def test_a_cgroups_room_is_for_the_whole_pool_beside_the_peak_of_its_processes(tmp_path, monkeypatch):
-    status = Path("/proc/self/status").read_text()
-    assert int(status.partition("RssAnon:")[2].split()[0]) << 10 > 20 * MIB
+    subprocess.run([sys.executable, "-c", "b'x' * (30 << 20)"], check=True)
     stat = f"inactive_file 0\nactive_file 0\nshmem {5 * MIB}"
-    for name, value in {"max": 100 * MIB, "current": 15 * MIB, "peak": 20 * MIB, "stat": stat}.items():
+    for name, value in {"max": 100 * MIB, "current": 15 * MIB, "peak": 25 * MIB, "stat": stat}.items():
         (tmp_path / f"memory.{name}").write_text(f"{value}\n")
     (tmp_path / "cgroup.procs").write_text(f"0\n{os.getpid()}\n")
     monkeypatch.setattr(limits, "_cgroup_folders", lambda _: [(tmp_path, "cgroup2")])

@@ -16,10 +16,10 @@ from ..slots.allocator import MAX_OPEN_SLOTS, Slots
 from ..slots.room import Room, Writer
 from .records import read_records
 
-SPARE_SHARE = 1 / 8
+SPARE_SHARE = 1 / 4
 STEP_BYTES = 256 << 20
 STEP_SLOTS = 4096
-BALANCE_SECONDS = 0.25
+BALANCE_SECONDS = 0.05  # While several sizes compete. Otherwise ten times that.
 RECORDS_SECONDS = 5  # An engine that ends changes no record.
 ASKED_SECONDS = 600  # A size that only a writer has asked for is forgotten after so long.
 ANSWER_SECONDS = 2
@@ -35,6 +35,7 @@ class Holder:
         self._asked_at: dict[int, float] = {}
         self._balanced_at: object = None
         self._balance_after = 0.0
+        self._has_rivals = False
 
     def tend(self) -> bool:
         """Take one short step, and return whether it added slots. Call this often."""
@@ -47,7 +48,8 @@ class Holder:
         if sizes and (asked or (moment != self._balanced_at and time.monotonic() >= self._balance_after)):
             has_added = self._balance(sizes, asked)
             self._balanced_at = moment
-            self._balance_after = 0 if has_added else time.monotonic() + BALANCE_SECONDS
+            pause = BALANCE_SECONDS if self._has_rivals else 10 * BALANCE_SECONDS
+            self._balance_after = 0 if has_added else time.monotonic() + pause
         if header[Field.WANTED_SIZE] == asked:
             header[Field.WANTED_SIZE] = 0
         return has_added
@@ -65,6 +67,7 @@ class Holder:
 
     def _balance(self, sizes: set[int], asked: int) -> bool:
         spare = self.slots.victims(0).spare_bytes(SPARE_SHARE)
+        self._has_rivals = len({*sizes, *spare}) > 1
         unallocated = max(self.slots.block_budget() - self.slots.table.used_bytes, 0)
         for size in sorted(sizes, key=lambda size: (size != asked, spare[size])):
             lacking = (spare.total() + unallocated) // len(sizes) - spare[size]
@@ -77,7 +80,7 @@ class Holder:
     def _take_from_others(self, size: int, sizes: set[int], spare: Counter[int], *, is_asked: bool) -> bool:
         fair = spare.total() // len(sizes)
         excess = {other: held - fair * (other in sizes) for other, held in spare.items() if other != size}
-        if not excess or not (is_asked or spare[size] < fair / 2):
+        if not excess or not (is_asked or spare[size] < 0.75 * fair):
             return False
         donor = max(excess, key=excess.__getitem__)
         num_bytes = max(min(fair - spare[size], excess[donor]), size * is_asked)
@@ -104,17 +107,10 @@ class Holder:
         return num_added > 0
 
 
-def seconds_since_holder(slots: Slots) -> float | None:
-    """Return how long ago the holder was last seen, or None if the pool has none."""
-    table = slots.table
-    return max(time.time() + HELD_SECONDS - table.header[Field.HELD_UNTIL], 0) if table.is_held else None
-
-
 def wait_for_holder(slots: Slots) -> bool:
     """If a write has asked a running holder for slots, wait until it has answered. Return whether it has."""
     header = slots.table.header
-    silence = seconds_since_holder(slots)
-    if silence is None or silence > ANSWER_SECONDS:
+    if slots.table.holder_state != "running":
         return False
     deadline = time.monotonic() + ANSWER_SECONDS
     while header[Field.WANTED_SIZE] and time.monotonic() < deadline:

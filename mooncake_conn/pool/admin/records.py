@@ -67,6 +67,7 @@ def store_record(slots: Slots, namespace: bytes, content: bytes) -> File | None:
         size = segment.slot_bytes(len(content))
         for slot, file, _ in Room(slots, table.header[Field.CLOCK] + 1, Writer.RECORD).acquire([size], files):
             table.rows.label(slot, namespace, b"")
+            table.rows.tick[slot] = 0  # A tick from the future would advance the clock.
             memory = map_slot(file)
             key = segment.key_of(namespace, b"")
             segment.begin(memory, key, len(content)).data[:] = content

@@ -54,7 +54,7 @@ class Chain:
         self._num_returned = 0  # The leading blocks that an earlier request had.
         self._lead = 0.0  # How many more of them hit density would have held than LRU.
         self._generation: int | None = None
-        self._tick = 0
+        self.tick = 0
         self._num_evictions = 0  # The pool's count when the chain got its tick.
         self._renewed_at = time.time()
         self._pin: tuple[int, int] | None = None  # The pinned request, and the pin's place.
@@ -80,7 +80,7 @@ class Chain:
         self.renew(table)
         if not self.has_begun(table):
             self._generation = table.generation
-            self.request = self._tick
+            self.request = self.tick
             self._marks = b""
 
     @property
@@ -156,7 +156,7 @@ class Chain:
 
     def renew(self, table: Table) -> None:
         """Take the clock's present tick. The blocks get it when they are refreshed."""
-        self._tick = table.header[Field.CLOCK]
+        self.tick = table.header[Field.CLOCK]
         self._num_evictions = table.header[Field.EVICTIONS]
 
     def must_outrun_expiry(self, table: Table) -> bool:
@@ -173,14 +173,14 @@ class Chain:
         It waits for a fixed share of the pool, so renewals cost a few rows for each row that is written or hit,
         however long the requests are.
         """
-        if table.header[Field.CLOCK] == self._tick:
+        if table.header[Field.CLOCK] == self.tick:
             return False
         rows = table.rows
         if table.header[Field.EVICTIONS] - self._num_evictions > rows.count * RENEWAL_SHARE:
             return True
         # Hits push a request towards eviction too.
         ticks = rows.tick[:: rows.count // MIN_SLOTS]
-        return bool(4 * np.count_nonzero(ticks > self._tick) > 3 * np.count_nonzero(ticks))
+        return bool(4 * np.count_nonzero(ticks > self.tick) > 3 * np.count_nonzero(ticks))
 
     def num_fresh(self, table: Table, namespaces: Sequence[bytes], positions: slice) -> int:
         """Return how many of the leading blocks another request has given the chain's tick already.
@@ -191,7 +191,7 @@ class Chain:
         probes = slice(positions.start, positions.stop, positions.step * PROBE_STRIDE)
         slots = rows.find(self._part_keys(namespaces, probes))
         num_probes = len(slots) // len(namespaces)
-        stale = np.flatnonzero((slots < 0) | (rows.tick[slots] < self._tick))
+        stale = np.flatnonzero((slots < 0) | (rows.tick[slots] < self.tick))
         if len(stale):
             num_probes = int((stale % num_probes).min())
         return max(num_probes - 1, 0) * PROBE_STRIDE
@@ -205,7 +205,7 @@ class Chain:
         found = slots[present]
         # A later request may have used the block while this one ran.
         rows.priority[found] = np.maximum(rows.priority[found], priorities[present])
-        rows.tick[found] = np.maximum(rows.tick[found], self._tick)
+        rows.tick[found] = np.maximum(rows.tick[found], self.tick)
         self._note_time(table, found)
         return slots
 
@@ -214,14 +214,14 @@ class Chain:
         rows = table.rows
         slots = rows.find(self._part_keys(namespaces, positions))
         slots = slots[slots >= 0]
-        slots = slots[rows.tick[slots] == self._tick]
-        rows.tick[slots] = max(self._tick - 1, 0)
+        slots = slots[rows.tick[slots] == self.tick]
+        rows.tick[slots] = max(self.tick - 1, 0)
         rows.priority[slots] -= 1 << REQUEST_SHIFT
 
     def priorities(self, positions: Sequence[int] | None = None) -> Priorities:
         chosen = range(len(self.keys)) if positions is None else positions
         values = [each for step in steps(len(chosen)) for each in self._pack(np.array(chosen[step], np.int64)).tolist()]
-        return Priorities(self._tick, values, self.tenant, self.retain_seconds or 0)
+        return Priorities(self.tick, values, self.tenant, self.retain_seconds or 0)
 
     def _note_time(self, table: Table, slots: Integers) -> None:
         rows = table.rows

@@ -13,6 +13,7 @@ from ..segments import kernel
 TAG_SHIFT = 40
 MARK_SHIFT = 32
 CLOCK_MASK = (1 << 32) - 1
+NOTE = 255  # The mark of an entry that is of no block, and only takes a tick to another process.
 
 T = TypeVar("T", int, Integers)
 

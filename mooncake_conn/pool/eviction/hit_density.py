@@ -210,7 +210,7 @@ class HitDensity:
         num_buckets = min(rows.count, SAMPLED_BUCKETS)
         start = clock // UPDATE_REQUESTS * num_buckets % rows.count
         entries = rows.history[start : start + num_buckets].ravel().view(np.int64)
-        entries = entries[entries != 0]
+        entries = entries[(entries != 0) & (entries >> history.MARK_SHIFT & 255 != history.NOTE)]
         ages = history.signed(clock + 1 - entries).clip(1)
         classes = np.minimum(entries >> history.MARK_SHIFT & CLASS_MASK, NUM_CLASSES - 1)
         # A block is still there only if it was worth keeping at every earlier age too.

@@ -58,6 +58,11 @@ def positions_of(priorities: Integers) -> Integers:
     return -priorities & (MAX_CHAIN_BLOCKS - 1)
 
 
+def with_request(priority: int, request: int) -> int:
+    old_request = (priority + MAX_CHAIN_BLOCKS - 1) >> REQUEST_SHIFT
+    return priority + ((request - old_request) << REQUEST_SHIFT)
+
+
 def have_returned(priorities: Integers) -> NDArray[np.bool_]:
     return np.asarray((priorities + MAX_CHAIN_BLOCKS - 1) & RETURNED << POSITION_BITS != 0)
 

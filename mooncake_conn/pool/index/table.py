@@ -42,6 +42,7 @@ CLEARED = -1  # The priority of a slot that `clear` has unpublished, and could n
 LOCK_TIMEOUT_SECONDS = 0.1
 ATTACH_TIMEOUT_SECONDS = 1.0
 HELD_SECONDS = 120  # A holder that has ended has so long to come back.
+HOLDER_GONE_SECONDS = 10
 
 _PREAMBLE = struct.Struct("<8sII")  # magic, version, generation
 ROW = np.dtype(
@@ -342,6 +343,12 @@ class Table:
     @property
     def is_held(self) -> bool:
         return 0 < self.header[Field.HELD_UNTIL] - time.time() <= 2 * HELD_SECONDS
+
+    @property
+    def holder_state(self) -> str | None:
+        """`running`, `gone`, or None if the pool has no holder."""
+        silent_seconds = time.time() + HELD_SECONDS - self.header[Field.HELD_UNTIL]
+        return ("running" if silent_seconds < HOLDER_GONE_SECONDS else "gone") if self.is_held else None
 
     @property
     def reachable_bytes(self) -> int:

@@ -5,7 +5,6 @@ import functools
 import os
 import re
 import resource
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +15,6 @@ from .directory import SHM_PATH
 
 SPARED_INODES = 1024
 
-PEAK_SECONDS = 5  # How often the processes of a cgroup are read.
 CGROUP_FIX = "Raise the container's or the service's memory limit, lower 'capacity', or run `mooncake-conn hold`."
 
 
@@ -31,7 +29,6 @@ _CGROUP_FILES = {
     "cgroup2": CgroupFiles("memory.max", "memory.current", "memory.peak", ""),
     "cgroup": CgroupFiles("memory.limit_in_bytes", "memory.usage_in_bytes", "memory.max_usage_in_bytes", "total_"),
 }
-_peaks: dict[Path, int] = {}  # The most that each cgroup has been seen to use without the pool.
 
 
 class Mount(NamedTuple):
@@ -83,19 +80,13 @@ def memory_limits(pool_bytes: int | None = None) -> list[Limit]:
     free = machine["MemAvailable:"] << 10
     limits = [Limit("the machine's memory", total, free, min(total // 16, 2 << 30), "Lower 'capacity'.")]
     for folder, kind in _cgroup_folders(os.getpid()):
-        files = _CGROUP_FILES[kind]
         with contextlib.suppress(OSError, ValueError, KeyError):  # No controller here, or "max".
-            limit = int((folder / files.limit).read_text())
+            limit = int((folder / _CGROUP_FILES[kind].limit).read_text())
             if limit < total:
-                counters = _read_counters(folder / "memory.stat")
-                # Linux can take the page cache back.
-                page_cache = counters[f"{files.prefix}inactive_file"] + counters[f"{files.prefix}active_file"]
-                used = int((folder / files.usage).read_text()) - page_cache
+                used, _, shared = _usage_of(folder, kind)
                 if pool_bytes is not None:
-                    own = used - min(counters.get(f"{files.prefix}shmem", 0), pool_bytes)
-                    peak = _peak_of_processes(folder, files, int(time.monotonic() / PEAK_SECONDS))
-                    _peaks[folder] = max(_peaks.get(folder, 0), peak)
-                    used = max(used, max(own, _peaks[folder]) + pool_bytes)
+                    own = max(used - min(shared, pool_bytes), _starting_peak(folder, kind, os.getpid()))
+                    used = max(used, own + pool_bytes)
                 limits.append(Limit("this process's cgroup", limit, limit - used, min(limit // 4, 2 << 30), CGROUP_FIX))
     return limits
 
@@ -133,21 +124,30 @@ def disk_filesystem_of(path: str) -> str:
     return "" if kind in ("tmpfs", "ramfs") else kind
 
 
-@functools.lru_cache(maxsize=8)
-def _peak_of_processes(folder: Path, files: CgroupFiles, moment: int) -> int:
-    """Return what a cgroup's processes have needed at most, as when they loaded a model. `moment` keys the cache.
+def _usage_of(folder: Path, kind: str) -> tuple[int, int, int]:
+    """Return what a cgroup uses beside the page cache, which Linux can take back, that cache, and its shared memory."""
+    files = _CGROUP_FILES[kind]
+    counters = _read_counters(folder / "memory.stat")
+    page_cache = counters[f"{files.prefix}inactive_file"] + counters[f"{files.prefix}active_file"]
+    return int((folder / files.usage).read_text()) - page_cache, page_cache, counters.get(f"{files.prefix}shmem", 0)
 
-    The cgroup's own peak is only a bound, since it includes the page cache and the pool.
+
+@functools.cache
+def _starting_peak(folder: Path, kind: str, pid: int) -> int:
+    """Return what a cgroup has needed at most without the pool, as when it loaded a model. `pid` keys the cache.
+
+    Linux keeps no such figure, so this is the lower of two that are too high in other ways. The processes' peaks
+    include the files that they mapped, and the cgroup's includes programs that ended long ago. Ask early: once the
+    pool has been used, both include it.
     """
     total = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss << 10  # Such as a compiler of kernels.
-    for pid in (pid for listing in folder.rglob("cgroup.procs") for pid in listing.read_text().split()):
-        with contextlib.suppress(OSError, KeyError):  # It has ended.
-            status = Path(f"/proc/{pid}/status").read_text(errors="replace")
-            sizes = {name: int(kib) << 10 for name, kib in re.findall(r"^(\w+):\s+(\d+) kB$", status, re.MULTILINE)}
-            # Mapped files are not taken off, since they may have been mapped after the peak.
-            total += sizes["VmHWM"] - sizes["RssShmem"]
+    for member in (member for listing in folder.rglob("cgroup.procs") for member in listing.read_text().split()):
+        with contextlib.suppress(OSError, IndexError):  # It has ended.
+            if not re.search(rb"/mckv\.[^/]*\.table", Path(f"/proc/{member}/maps").read_bytes()):
+                total += int(re.findall(rb"VmHWM:\s+(\d+)", Path(f"/proc/{member}/status").read_bytes())[0]) << 10
     with contextlib.suppress(FileNotFoundError):  # Before Linux 5.19.
-        return min(total, int((folder / files.peak).read_text()))
+        _, page_cache, shared = _usage_of(folder, kind)
+        return min(total, int((folder / _CGROUP_FILES[kind].peak).read_text()) - page_cache - shared)
     return total
 
 

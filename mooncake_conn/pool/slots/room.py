@@ -58,8 +58,8 @@ class Room:
             chosen += alike
             if not others or not self._make_way(others, size, unfilled_bytes) or (victims and not self.may_grow):
                 break
-        if not chosen and not self.may_grow and self._table.is_held:
-            self._table.header[Field.WANTED_SIZE] = size
+        if len(chosen) < count and not self.may_grow and self._table.is_held:
+            self._ask_holder(size)
         return chosen
 
     def grow(self, size: int, count: int, unfilled_bytes: int = 0) -> list[Candidate]:
@@ -91,6 +91,15 @@ class Room:
                     return locked_slots
                 locked_slots += self.lock(candidates, size, files)
         return locked_slots
+
+    def _ask_holder(self, size: int) -> None:
+        self._table.header[Field.WANTED_SIZE] = size
+        if self._table.holder_state == "gone":
+            self.slots.faults.warn(
+                "holder",
+                f"Some blocks are not stored: the pool has too few slots of {format_size(size)}, and its holder is "
+                f"gone. Start {self.slots.directory.command('hold')} again.",
+            )
 
     def _next_victims(self, size: int, count: int, victims: Victims) -> tuple[list[Candidate], list[Candidate]]:
         """Return the victims that make room for so many slots: those to write to, and those to release."""

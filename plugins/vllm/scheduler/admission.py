@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 from vllm.lora.request import LoRARequest
 
-from mooncake_conn.client import RETAIN_PARAMETER, ModelCache, Stats, read_tenancy
+from mooncake_conn.client import RETAIN_PARAMETER, ModelCache, SpreadCache, Stats, read_tenancy
 from mooncake_conn.errors import FaultLog, printable
 from mooncake_conn.weights import UnknownWeightsError
 
@@ -72,6 +72,9 @@ class Admission:
         )
         if request.resumable:
             self._restrict(state, 0, "streaming", "A request with streamed input may rewrite its tokens.")
+        elif request.lora_request and isinstance(cache, SpreadCache):
+            # One host would have stored its parts by the time that another found other files.
+            self._restrict(state, 0, "adapter", "Its LoRA adapter cannot be checked on all of the engine's hosts.")
         elif request.lora_request:
             self._start_digest(state)
         if request.prompt_embeds is not None and (self._had_ambiguous_embeddings or _is_ambiguous(request)):

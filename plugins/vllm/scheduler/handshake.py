@@ -70,6 +70,7 @@ class Handshake:
             return  # vLLM shakes hands again after a sleep.
         self.is_done = True
         self._facts = _merge_facts(workers)
+        self.hosts.place(workers)
         memory = max(worker.memory for worker in workers)
         if memory.pinned_bytes:
             self.remark = f"{memory.describe()} {self.remark}".strip()
@@ -143,7 +144,7 @@ class Handshake:
             )
         if len(workers) != compat.num_ranks(self._config):
             raise UnsupportedError("its workers do not all answer to one scheduler. Use vLLM's own executors")
-        self.hosts.place(workers)
+        self.hosts.check()
 
     def _add_given_settings(self) -> None:
         for name, digest in getattr(self._config.model_config, GIVEN_SETTINGS).items():
@@ -198,6 +199,7 @@ class Handshake:
         problem = f"{explain_unreproducible(self._algorithm)} This engine will not share KV. {HASH_FIXES}"
         logger.warning("%s", problem)
         self._client.record_problem(self._identity(), self._engine_info(), problem)
+        self.hosts.announce(self._identity(), self._engine_info(), problem=problem)
 
     def _wait_for_weights(self, reason: str) -> None:
         """A training loop may get here at every step, so each reason is told once."""
@@ -208,7 +210,7 @@ class Handshake:
 
     def _stay_out(self, reason: str, *, warns: bool = True) -> None:
         self._client.stay_out(self._identity(), self._engine_info(), reason, warns=warns)
-        self.hosts.announce(None, self._engine_info(), self._groups)
+        self.hosts.announce(self._identity(), self._engine_info(), problem=f"It stays out because {reason}.")
 
     def _identity(self) -> dict[str, Any]:
         seed = self._seed.digest if self._seed.is_reproducible else "random"

@@ -80,6 +80,7 @@ class ConnectorScheduler:
         self.handshake.on_handshake(workers)
 
     def stop(self, reason: str) -> None:
+        self._prefill_locks.waiters.wake_all()
         self.handshake.leave(reason)
         self._events.follow(None)
 
@@ -184,7 +185,7 @@ class ConnectorScheduler:
         for inflight, _ in ended:  # First of all, so that no error of ours can keep blocks from vLLM.
             if isinstance(inflight, InflightSave):
                 self._holds.release(inflight)
-        self.handshake.hosts.on_results(output.failures, ended)
+        self.handshake.hosts.on_results(output, ended)
         if output.handshakes:
             self.on_handshake(output.handshakes)
         if output.problem:
@@ -208,7 +209,7 @@ class ConnectorScheduler:
 
     def has_work(self) -> bool:
         """Return whether the engine should take a step even with no request."""
-        return not self.handshake.is_done or self._jobs.awaits_results() or self.handshake.hosts.has_news
+        return not self.handshake.is_done or self._jobs.awaits_results() or self.handshake.hosts.has_work
 
     def will_free_blocks(self) -> bool:
         """Return whether vLLM should wait for saves to end, instead of preempting a request."""

@@ -36,6 +36,10 @@ class Waiters:
         elif state in self._awaited:
             self._wake(self._awaited[state])
 
+    def wake_all(self) -> None:
+        for awaited in list(self._groups):
+            self._wake(awaited)
+
     def _poll(self, awaited: bytes | None) -> bool:
         polling = next(iter(self._groups[awaited].values()))
         # If it has gone on to wait for more, the others may not share that.

@@ -28,8 +28,6 @@ from . import checkpoints
 _BACKENDS_THAT_SPLIT = frozenset({"FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION", "CPU_ATTN"})
 # These follow the tensor parallel size or the allocation, and change no byte of a block.
 _SPEC_NOISE = frozenset({"num_kv_heads", "page_size_padded", "block_stride_alignment", "num_speculative_blocks"})
-# These come from a host's own files and packages.
-FACTS_OF_A_HOST = ("weights", "drafter", "media processor", "vLLM version", "transformers version")
 
 
 def model_facts(config: Any, settings: Settings, model: torch.nn.Module | None) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from ...common.errors import UnsupportedError
 from ...common.jobs import Job, JobResult
 from ...common.layout import KVLayout, Layer, check_round_trip
 from .. import compat, patches, support_checks
+from ..launch import GIVEN_SETTINGS
 from ..log import explain
 from ..metadata import (
     ConnectorMetadata,
@@ -129,7 +130,7 @@ class ConnectorWorker:
             self._saved_groups = [group_id for group_id, _, _ in metadata.placement.parts[self._global_rank]]
             self._copier.io.save_only(self._saved_groups)
         try:
-            self._follower.follow(metadata)
+            self._output.answers += self._follower.follow(metadata)
         except Exception as error:
             self._stop(error)
 
@@ -146,8 +147,7 @@ class ConnectorWorker:
     def start_saves(self, metadata: ConnectorMetadata) -> None:
         """This comes after the forward pass."""
         self._adapters.note_forward_pass(metadata.step, metadata.adapters)
-        saves = map(self._follower.adapt, metadata.saves)
-        jobs = [job for job in saves if self._admit(job, is_adapter_right=self._adapters.may_save(job))]
+        jobs = [job for job in metadata.saves if self._admit(job, is_adapter_right=self._adapters.may_save(job))]
         if jobs and self._copier:
             try:
                 self._copier.save(jobs)
@@ -181,9 +181,9 @@ class ConnectorWorker:
         host = self._follower.host
         if host is not None:
             output.failures = [
-                HostFailure(job_id, host, outcome) for job_id, outcome in output.results if outcome.reason
+                HostFailure(job_id, host, outcome.reason) for job_id, outcome in output.results if outcome.reason
             ]
-        return output if output.results or output.handshakes or output.problem else None
+        return output if output.results or output.handshakes or output.problem or output.answers else None
 
     def _admit(self, job: Job, *, is_adapter_right: bool) -> bool:
         """Return whether a job may run. One that may not has failed."""
@@ -257,7 +257,8 @@ class ConnectorWorker:
             facts["weights"] = fingerprint.starting_weights(self._config, settings, self._model)
         except UnsupportedError as error:
             handshake.weights_problem = explain(error)
-        handshake.host_facts = {name: facts.get(name) for name in fingerprint.FACTS_OF_A_HOST}
+        given = getattr(self._config.model_config, GIVEN_SETTINGS)
+        handshake.host_facts = facts | given | fingerprint.context_parallel_facts(self._config)
         handshake.host_facts["model's code"] = handshake.code_digest
         if self._global_rank == 0:
             handshake.facts = facts

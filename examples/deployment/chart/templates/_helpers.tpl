@@ -8,6 +8,11 @@
 {{- mulf (regexFind "^[0-9.]+" $text) $unit | int64 -}}
 {{- end }}
 
+{{/* A value as the text of an argument. Helm would print a large number as 1e+06, and a map in Go's syntax. */}}
+{{- define "pool.text" -}}
+{{- kindIs "string" . | ternary . (toJson .) -}}
+{{- end }}
+
 {{/* A volume on the node's folder, and its claim. Pod Security's baseline forbids a hostPath only in a pod itself. */}}
 {{- define "pool.volume" -}}
 {{- $volume := printf "%s-%s" .root.Release.Namespace .name -}}
@@ -56,4 +61,14 @@ image: {{ .Values.image | quote }}
 securityContext:
   allowPrivilegeEscalation: false
   capabilities: {drop: [ALL]}
+{{- end }}
+
+{{/* For deleting the files of any user in the pool's folder. */}}
+{{- define "pool.rootContainer" -}}
+image: {{ .Values.image | quote }}
+securityContext:
+  runAsUser: 0
+  runAsNonRoot: false
+  allowPrivilegeEscalation: false
+  capabilities: {drop: [ALL], add: [CHOWN, DAC_OVERRIDE, FOWNER]}
 {{- end }}

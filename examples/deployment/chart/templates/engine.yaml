@@ -1,5 +1,8 @@
 {{- if .Values.engine.model }}
 {{- $engine := .Values.engine }}
+{{- range $name, $_ := pick $engine.settings "pool" "directory" "group" "capacity" }}
+{{- fail (printf "Leave %s out of engine.settings: the engines must use the holder's pool." $name) }}
+{{- end }}
 {{- $connector := dict "kv_connector" "MooncakeShmConnector" "kv_role" "kv_both" "kv_connector_extra_config" $engine.settings }}
 apiVersion: apps/v1
 kind: Deployment
@@ -7,7 +10,7 @@ metadata:
   name: {{ .Release.Name }}-vllm
 spec:
   replicas: {{ $engine.replicas }}
-  strategy: {{ toJson $engine.strategy }}
+  strategy: {{ eq ($engine.strategy.type | default "") "Recreate" | ternary (dict "type" "Recreate") $engine.strategy | toJson }}
   selector:
     matchLabels: {app: {{ .Release.Name }}-vllm}
   template:
@@ -28,12 +31,23 @@ spec:
         - name: vllm
           {{- include "pool.container" . | nindent 10 }}
           command: [vllm, serve, {{ $engine.model | quote }}, --kv-transfer-config, {{ toJson $connector | quote }}]
-          args: {{ toStrings $engine.args | toJson }}
+          {{- with $engine.args }}
+          args:
+            {{- range . }}
+            - {{ include "pool.text" . | quote }}
+            {{- end }}
+          {{- end }}
+          envFrom: {{ toJson $engine.envFrom }}
           env:
             - {name: MOONCAKE_CONN_DIRECTORY, value: /kv}
             {{- /* torch asks for the user's name, and the image may not know this user. */}}
-            {{- range $name, $value := merge (deepCopy $engine.env) (dict "HOME" "/home/vllm" "USER" "vllm") }}
-            - {name: {{ quote $name }}, value: {{ quote $value }}}
+            - {name: USER, value: vllm}
+            - {name: HOME, value: /home/vllm}
+            {{- range $engine.env }}
+            {{- if hasPrefix "MOONCAKE_CONN_" .name }}
+            {{- fail (printf "Leave %s out of engine.env: the engines must use the holder's pool." .name) }}
+            {{- end }}
+            - {{ hasKey . "value" | ternary (dict "name" .name "value" (include "pool.text" .value)) . | toJson }}
             {{- end }}
           ports:
             - {name: http, containerPort: 8000}

@@ -17,15 +17,14 @@ spec:
       {{- include "pool.pod" . | nindent 6 }}
       priorityClassName: {{ .Values.holder.priorityClassName | quote }}
       initContainers:
-        # The kubelet creates the folder for root.
+        # The kubelet creates the folder for root. Nothing would reserve the memory of an earlier user's pool.
         - name: own-the-folder
-          image: {{ .Values.image | quote }}
-          command: [sh, -c, "chown {{ int64 .Values.user }} /kv && chmod 700 /kv"]
-          securityContext:
-            runAsUser: 0
-            runAsNonRoot: false
-            allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL], add: [CHOWN, FOWNER]}
+          {{- include "pool.rootContainer" . | nindent 10 }}
+          command:
+            - sh
+            - -c
+            - chown $0 /kv && chmod 700 /kv && find /kv -mindepth 1 -maxdepth 1 ! -user $0 -exec rm -rf {} +
+            - {{ int64 .Values.user | quote }}
           resources: &resources
             requests: {cpu: 100m, memory: {{ $memory }}Mi}
             limits: {memory: {{ $memory }}Mi}

@@ -19,7 +19,7 @@ spec:
       terminationGracePeriodSeconds: 1
       containers:
         - name: remove
-          {{- include "pool.container" . | nindent 10 }}
+          {{- include "pool.rootContainer" . | nindent 10 }}
           # An engine that has yet to end may create its pool again.
           command: [sh, -c, "while true; do find /kv -mindepth 1 -maxdepth 1 -exec rm -rf {} +; sleep 1; done"]
           resources:
