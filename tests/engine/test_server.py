@@ -56,7 +56,8 @@ def test_two_servers_share_and_count_exactly(start_server, llama, pool_dir, port
     first, second = (start_server(llama, settings, port=port, **options) for port in ports)
     prometheus.wait_for_targets(2)
     at_start_up = second.get("/metrics")
-    after_a_step = {f"{PREFIX}sharing", f"{PREFIX}mismatched_engines", f"{PREFIX}pool_hit_rate"}
+    gauges = "sharing", "mismatched_engines", "pool_hit_rate", "pool_capacity_bytes", "pool_reachable_bytes"
+    after_a_step = {PREFIX + name for name in gauges}
     for name in set(re.findall(rf"{PREFIX}\w+", (ROOT / "examples/alerts.yml").read_text())) - after_a_step:
         assert f"\n{name}{{" in at_start_up
 
@@ -69,7 +70,8 @@ def test_two_servers_share_and_count_exactly(start_server, llama, pool_dir, port
         assert_served(first, longer, cold, B, failed_loads=1)
         used_bytes[first] = pool.used_bytes
 
-    common = {"asked_tokens": len(longer), "sharing": 1, "pool_capacity_bytes": 8 << 20}
+    common = {"asked_tokens": len(longer), "sharing": 1}
+    common |= {"pool_capacity_bytes": 8 << 20, "pool_reachable_bytes": 8 << 20}
     expected = {
         first: {"hit_tokens": B, "load_bytes": BLOCK_BYTES, "saved_blocks": 5, "save_bytes": 5 * BLOCK_BYTES}
         | {"failed_loads": 1, "failed_loads damaged": 1},

@@ -155,7 +155,7 @@ def few_repeated_calls(operation, monkeypatch):
     """Every growth makes the same calls to read /proc and /sys. One operation keeps them, to save time."""
     if operation is not first_put:
         found = limits.memory_limits()
-        monkeypatch.setattr(limits, "memory_limits", lambda: found)
+        monkeypatch.setattr(limits, "memory_limits", lambda _=None: found)
 
 
 def calls_of(folder, operation):
