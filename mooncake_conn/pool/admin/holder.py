@@ -97,9 +97,8 @@ class Holder:
             with contextlib.ExitStack() as files:
                 added = room.lock(chosen, size, files) if chosen else []
                 for locked in added:
-                    map_file(
-                        locked.file, size
-                    )  # Linux clears a page at its first use, and no save should pay for that.
+                    # Linux clears a page at its first use, and no save should pay for that.
+                    map_file(locked.file, size)
                     self.slots.table.rows.unindex(locked.slot)
             if not added:
                 break
